@@ -1,0 +1,46 @@
+"""Reading and writing whole files, with errors that a user can act on."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+from caffe_on_torch.errors import CaffeError
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+def working_directory_hint(path: StrPath) -> str:
+    """Caffe resolves paths from the working directory, not from the file that names them."""
+    return "" if Path(path).is_absolute() else f" Relative paths start from {Path.cwd()}."
+
+
+@contextmanager
+def reading(path: StrPath, error: type[CaffeError]) -> Iterator[Path]:
+    """Turn the block's failure to read `path` into `error`."""
+    try:
+        yield Path(path)
+    except OSError as cause:
+        raise error(
+            f"{path}: cannot be read: {cause.strerror or cause}.{working_directory_hint(path)}"
+        ) from None
+
+
+@contextmanager
+def replacing(path: StrPath, error: type[CaffeError]) -> Iterator[Path]:
+    """Yield a scratch path to write; on success it takes the place of `path`, whole and flushed."""
+    target = Path(os.path.realpath(path))
+    scratch = target.parent / f".{secrets.token_hex(6)}.partial"
+    try:
+        try:
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as cause:
+        reason = os.strerror(cause.errno) if cause.errno else cause
+        raise error(f"{path}: cannot be written: {reason}.{working_directory_hint(path)}") from None

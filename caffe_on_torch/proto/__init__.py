@@ -1,0 +1,1 @@
+"""Caffe's messages and files. Nothing in this package imports torch."""

@@ -1,0 +1,173 @@
+"""Binary-proto files: .caffemodel, .solverstate and .binaryproto."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from caffe_on_torch.errors import CaffeError, DataError, WeightsError
+from caffe_on_torch.files import StrPath, reading, replacing
+from caffe_on_torch.proto import schema, wire
+from caffe_on_torch.proto.stored import Floats, SavedLayer, SolverState, StoredBlob, StoredLayer
+
+SIZE_LIMIT = 2**31 - 1
+
+
+def _number(message: str, field: str) -> int:
+    return getattr(schema, message).DESCRIPTOR.fields_by_name[field].number
+
+
+_DATA, _DIFF, _DOUBLE_DATA, _DOUBLE_DIFF = _VALUES = [
+    _number("BlobProto", name) for name in ("data", "diff", "double_data", "double_diff")
+]
+_LAYER, _V1_LAYER = _number("NetParameter", "layer"), _number("NetParameter", "layers")
+_V0_LAYER = _number("V1LayerParameter", "layer")
+_HISTORY = _number("SolverState", "history")
+
+
+def decode_blob(encoded: memoryview) -> StoredBlob:
+    """A BlobProto, with its values left in `encoded`."""
+    values: dict[int, memoryview] = {}
+    rest = []
+    for field in wire.fields(encoded):
+        if field.number not in _VALUES:
+            rest.append(field.encoded)
+        elif field.payload is not None and field.number not in values:
+            values[field.number] = field.payload
+        else:
+            # Values may also come unpacked or in pieces; protobuf rewrites them as one run.
+            whole = schema.BlobProto.FromString(bytes(encoded))
+            whole.DiscardUnknownFields()
+            return decode_blob(memoryview(whole.SerializeToString()))
+    header = schema.BlobProto.FromString(b"".join(rest))
+    legacy_dims = ("num", "channels", "height", "width")
+    legacy = any(header.HasField(name) for name in legacy_dims)
+    shape = [getattr(header, name) for name in legacy_dims] if legacy else list(header.shape.dim)
+
+    def array(single: int, double: int) -> Floats:
+        kind = np.dtype("<f8" if double in values else "<f4")
+        payload = values.get(double, values.get(single, b""))
+        valid = len(shape) <= 32 and all(0 <= size <= SIZE_LIMIT for size in shape)
+        if not valid or len(payload) != math.prod(shape) * kind.itemsize:
+            count = len(payload) // kind.itemsize
+            raise DecodeError(f"a blob of shape {shape[:33]} holds {count} values")
+        return np.frombuffer(payload, kind).astype(np.float32, copy=False).reshape(shape)
+
+    has_diff = _DIFF in values or _DOUBLE_DIFF in values
+    diff = array(_DIFF, _DOUBLE_DIFF) if has_diff else None
+    return StoredBlob(array(_DATA, _DOUBLE_DATA), diff, legacy)
+
+
+def _encode_blob(blob: StoredBlob) -> list[wire.Chunk]:
+    header = schema.BlobProto()
+    shape = blob.data.shape
+    if blob.legacy:
+        header.num, header.channels, header.height, header.width = shape
+    elif shape:
+        header.shape.dim.extend(shape)
+    values: list[wire.Chunk] = []
+    for number, array in ((_DATA, blob.data), (_DIFF, blob.diff)):
+        if array is not None and array.size:
+            values += wire.delimited(number, [np.ascontiguousarray(array, "<f4").data.cast("B")])
+    dims = header.SerializeToString()
+    return [dims, *values] if blob.legacy else [*values, dims]
+
+
+def read_blob(path: StrPath) -> StoredBlob:
+    """A .binaryproto file, such as a mean image."""
+    with _decoding(path, "a .binaryproto blob", DataError) as content:
+        return decode_blob(content)
+
+
+def write_blob(path: StrPath, blob: StoredBlob) -> None:
+    _write(path, _encode_blob(blob))
+
+
+def read_weights(path: StrPath) -> list[StoredLayer]:
+    """The name and blobs of every layer. The rest is skipped, since forks reuse its numbers."""
+    layers = []
+    with _decoding(path, "Caffe weights", WeightsError) as content:
+        for number, payload, _ in wire.fields(content):
+            if number == _LAYER and payload is not None:
+                layers.append(_decode_layer(payload, "LayerParameter"))
+            elif number == _V1_LAYER and payload is not None:
+                if inner := wire.payloads(payload, _V0_LAYER):
+                    layers.append(_decode_layer(inner[-1], "V0LayerParameter"))
+                else:
+                    layers.append(_decode_layer(payload, "V1LayerParameter"))
+    return layers
+
+
+def _decode_layer(encoded: memoryview, message: str) -> StoredLayer:
+    names = wire.payloads(encoded, _number(message, "name"))
+    name = str(names[-1], "utf-8", "replace") if names else ""
+    blobs = wire.payloads(encoded, _number(message, "blobs"))
+    try:
+        return StoredLayer(name, [decode_blob(blob) for blob in blobs])
+    except DecodeError as error:
+        raise DecodeError(f"in layer {name!r}, {error}") from None
+
+
+def write_weights(path: StrPath, net_name: str, layers: list[SavedLayer]) -> None:
+    number = _number("LayerParameter", "blobs")
+    encoded = [
+        wire.splice(layer.spec.SerializeToString(), number, [_encode_blob(b) for b in layer.blobs])
+        for layer in layers
+    ]
+    _write(
+        path, wire.splice(schema.NetParameter(name=net_name).SerializeToString(), _LAYER, encoded)
+    )
+
+
+def read_solver_state(path: StrPath) -> SolverState:
+    with _decoding(path, "a solver state", WeightsError) as content:
+        fields = list(wire.fields(content))
+        if any(field.number == _LAYER for field in fields):
+            raise WeightsError(
+                f"{path}: this file holds weights, not a solver state. Resume from the "
+                ".solverstate, or give this file as the weights to fine-tune from."
+            )
+        state = schema.SolverState.FromString(
+            b"".join(field.encoded for field in fields if field.number != _HISTORY)
+        )
+        if not state.HasField("iter") or state.iter < 0:
+            raise DecodeError("it has no iteration number")
+        history = [decode_blob(blob) for blob in wire.payloads(content, _HISTORY)]
+    learned_net = state.learned_net if state.HasField("learned_net") else None
+    return SolverState(state.iter, learned_net, history, state.current_step)
+
+
+def write_solver_state(path: StrPath, state: SolverState) -> None:
+    header = schema.SolverState(
+        iter=state.iter, learned_net=state.learned_net, current_step=state.current_step
+    )
+    history = [_encode_blob(blob) for blob in state.history]
+    _write(path, wire.splice(header.SerializeToString(), _HISTORY, history))
+
+
+@contextmanager
+def _decoding(path: StrPath, what: str, error: type[CaffeError]) -> Iterator[memoryview]:
+    with reading(path, error) as file:
+        if file.stat().st_size > SIZE_LIMIT:
+            raise error(f"{path}: not {what}: a binary-proto file cannot be larger than 2 GiB.")
+        content = np.fromfile(file, np.uint8).data.toreadonly()
+    try:
+        yield content
+    except DecodeError as cause:
+        raise error(
+            f"{path}: cannot be read as {what}: {cause}. "
+            "Check that it is the right file, and that it was copied whole."
+        ) from None
+
+
+def _write(path: StrPath, chunks: list[wire.Chunk]) -> None:
+    size = sum(map(len, chunks))
+    if size > SIZE_LIMIT:
+        raise WeightsError(
+            f"{path}: would have {size} bytes, past the 2 GiB limit of binary proto. Use HDF5: "
+            "a name that ends in .h5, or `snapshot_format: HDF5` in the solver."
+        )
+    with replacing(path, WeightsError) as scratch, scratch.open("wb") as file:
+        file.writelines(chunks)

@@ -1,0 +1,164 @@
+"""Prototxt in and out."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from google.protobuf import text_encoding, text_format
+from google.protobuf.descriptor import FieldDescriptor
+
+from caffe_on_torch.errors import DefinitionError, did_you_mean
+from caffe_on_torch.files import StrPath, reading, replacing
+from caffe_on_torch.proto import schema
+from caffe_on_torch.proto.schema import Message
+
+_TOKEN = re.compile(
+    r"""(?P<comment>\#[^\n]*)
+      | (?P<string>"(?:[^"\\\n]|\\.)*+" | '(?:[^'\\\n]|\\.)*+')
+      | (?P<minus>-[ \t]+)
+      | (?P<flag>:[ \t]*0(?:[xX]0*|0*)[01]\b(?!\.))
+      | (?P<word>[A-Za-z_]\w*)
+      | (?P<open>[{<]) | (?P<close>[}>]) | (?P<newline>\n)""",
+    re.VERBOSE | re.ASCII,
+)
+_ESCAPE = re.compile(r"\\(.)")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a message was written, for errors.
+
+    `lines` maps a path of field names, such as "net_param.layer", to each line that it is on.
+    """
+
+    name: str
+    lines: dict[str, list[int]] = field(default_factory=dict)
+
+    def at(self, path: str, index: int = 0) -> str:
+        """`file:line` of a field, or just the file if it was not written there."""
+        lines = self.lines.get(path, [])
+        return f"{self.name}:{lines[index]}" if 0 <= index < len(lines) else self.name
+
+
+def read_prototxt(path: StrPath, message: Message) -> Origin:
+    """Fill `message` from a text file."""
+    with reading(path, DefinitionError) as file:
+        # Caffe reads bytes, so comments may be in any encoding.
+        text = file.read_text(encoding="utf-8-sig", errors="surrogateescape")
+    return parse_prototxt(text, message, str(path))
+
+
+def parse_prototxt(text: str, message: Message, name: str = "<text>") -> Origin:
+    """Fill `message` from text, accepting what the C++ parser in Caffe accepts."""
+    if re.search(r"[\x00-\x08]", re.sub(r"#[^\n]*", "", text[:4096])):
+        raise DefinitionError(
+            f"{name}: this is a binary or UTF-16 file, where a prototxt was expected. "
+            "Give the text definition, saved as UTF-8."
+        )
+    text, lines = _scan(text)
+    try:
+        text_format.Parse(text, message)
+    except text_format.ParseError as error:
+        line = error.GetLine() or text.count("\n") + 1
+        raise DefinitionError(f"{name}:{line}: {_explain(str(error))}") from None
+    if missing := message.FindInitializationErrors():
+        raise DefinitionError(f"{name}: required fields are missing: {', '.join(missing)}.")
+    return Origin(name, lines)
+
+
+def _scan(text: str) -> tuple[str, dict[str, list[int]]]:
+    """Respell what only C++ accepts, and note the lines of top-level fields and of layers."""
+    lines: dict[str, list[int]] = defaultdict(list)
+    enclosing: list[str] = []
+    line, word = 1, ""
+
+    def visit(match: re.Match[str]) -> str:
+        nonlocal line, word
+        token = match[0]
+        match match.lastgroup:
+            case "newline":
+                line += 1
+            case "word":
+                word = token
+                if not enclosing or word in ("layer", "layers"):
+                    lines[".".join([*enclosing[:2], word])].append(line)
+            case "open":
+                enclosing.append(word)
+            case "close" if enclosing:
+                word = enclosing.pop()
+            case "comment":
+                return ""
+            case "minus":
+                return "-"
+            case "flag" if word in _BOOLEAN_FIELDS:
+                return f": {token[-1]}"
+            case "string":
+                return _ESCAPE.sub(lambda escape: "?" if escape[1] == "?" else escape[0], token)
+        return token
+
+    return _TOKEN.sub(visit, text), dict(lines)
+
+
+_BOOLEAN_FIELDS = {
+    field.name
+    for message in schema.DESCRIPTOR.message_types_by_name.values()
+    for field in message.fields
+    if field.type == FieldDescriptor.TYPE_BOOL
+}
+
+
+def _explain(problem: str) -> str:
+    """Reword protobuf's complaint, and suggest the nearest valid name."""
+    problem = re.sub(r"^\d+:\d+ : ('.*?': )?", "", problem, flags=re.DOTALL)
+    if match := re.match(r'Message type "caffe\.(\w+)" has no field named "(.*)"', problem):
+        known = schema.DESCRIPTOR.message_types_by_name[match[1]].fields_by_name
+        advice = did_you_mean(match[2], known) or " It may belong to a fork of Caffe."
+        return f"{match[1]} has no field {match[2]!r}.{advice}"
+    if match := re.match(r'Enum type "(.*)" has no value named (.*)\.', problem):
+        values = schema.DESCRIPTOR.pool.FindEnumTypeByName(match[1]).values_by_name
+        return f"{match[2]} is not one of {', '.join(values)}, written without quotes."
+    if "codec can't" in problem:
+        return "a string is not valid UTF-8. Save the file as UTF-8."
+    return problem.encode("ascii", "backslashreplace").decode()[:300]
+
+
+def format_prototxt(message: Message) -> str:
+    """The text that Caffe writes for `message`."""
+    return "".join(f"{line}\n" for line in _format_fields(message))
+
+
+def write_prototxt(path: StrPath, message: Message) -> None:
+    with replacing(path, DefinitionError) as scratch:
+        scratch.write_bytes(format_prototxt(message).encode())
+
+
+def _format_fields(message: Message) -> Iterator[str]:
+    # Python's own printer spells numbers differently from C++ (1.0 for 1).
+    for descriptor, value in message.ListFields():
+        for item in value if hasattr(value, "extend") else [value]:
+            if descriptor.message_type:
+                yield f"{descriptor.name} {{"
+                yield from (f"  {line}" for line in _format_fields(item))
+                yield "}"
+            else:
+                yield f"{descriptor.name}: {_format_value(descriptor, item)}"
+
+
+def _format_value(descriptor: Any, value: Any) -> str:
+    match descriptor.type:
+        case FieldDescriptor.TYPE_ENUM:
+            return descriptor.enum_type.values_by_number[value].name
+        case FieldDescriptor.TYPE_BOOL:
+            return "true" if value else "false"
+        case FieldDescriptor.TYPE_STRING | FieldDescriptor.TYPE_BYTES:
+            return f'"{text_encoding.CEscape(value, as_utf8=False)}"'
+        case FieldDescriptor.TYPE_FLOAT:
+            short = f"{value:.6g}"
+            return short if np.float32(short) == value else f"{value:.9g}"
+        case FieldDescriptor.TYPE_DOUBLE:
+            short = f"{value:.15g}"
+            return short if float(short) == value else f"{value:.17g}"
+    return str(value)
