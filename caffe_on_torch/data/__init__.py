@@ -1,0 +1,1 @@
+"""Where batches come from: record stores, Caffe's transformer, and prefetching."""

@@ -1,0 +1,43 @@
+"""Datum, the record of Caffe's databases: one image and its label."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from caffe_on_torch.errors import DataError
+from caffe_on_torch.proto import schema
+
+# Channels, height, width; uint8 or float32.
+Image: TypeAlias = NDArray[Any]
+
+_parse = schema.Datum.FromString
+
+
+def decode_datum(value: bytes) -> tuple[Image, int]:
+    try:
+        datum = _parse(value)
+    except DecodeError:
+        raise DataError("the record is not a Datum. Check how the database was made.") from None
+    if datum.encoded:
+        raise DataError("the record is an encoded image. Store the images as raw pixels.")
+    pixels = datum.data
+    values = np.frombuffer(pixels, np.uint8) if pixels else np.array(datum.float_data, np.float32)
+    channels, height, width = shape = (datum.channels, datum.height, datum.width)
+    if min(shape) <= 0 or len(values) < channels * height * width:
+        raise DataError(
+            f"the record has shape {list(shape)} but holds {len(values)} values. "
+            "Check how the database was made."
+        )
+    return values[: channels * height * width].reshape(shape), datum.label
+
+
+def encode_datum(image: Image, label: int) -> bytes:
+    channels, height, width = image.shape
+    datum = schema.Datum(channels=channels, height=height, width=width, label=label)
+    if image.dtype == np.uint8:
+        datum.data = image.tobytes()
+    else:
+        datum.float_data.extend(image.ravel().tolist())
+    return datum.SerializeToString()

@@ -1,0 +1,141 @@
+"""Caffe's transform_param: y = (x[crop] - mean) * scale, then mirror.
+
+It runs in two halves. `Cropper` cuts and mirrors bytes in the prefetching thread, so that a batch
+travels to the device small. `Normaliser` does the arithmetic there.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from caffe_on_torch.data.datum import Image
+from caffe_on_torch.errors import DataError, DefinitionError
+from caffe_on_torch.proto import binary
+from caffe_on_torch.proto.schema import Message
+from caffe_on_torch.proto.stored import Floats, Shape
+from caffe_on_torch.rng import RandomStream
+
+
+class Crops(NamedTuple):
+    pixels: NDArray[Any]  # N, C, H, W
+    windows: NDArray[np.int64]  # 3, N: mirrored, top, left
+
+
+def read_mean(param: Message) -> Floats | None:
+    """The mean image, as C, H, W."""
+    if not param.HasField("mean_file"):
+        return None
+    if param.mean_value:
+        raise DefinitionError("both mean_file and mean_value are given. Keep one.")
+    mean = binary.read_blob(param.mean_file).data
+    if not 2 <= mean.ndim <= 4 or not mean.size:
+        raise DataError(
+            f"{param.mean_file}: the mean has shape {list(mean.shape)}, not 1, C, H, W."
+        )
+    return np.array(mean[0] if mean.ndim == 4 else mean, ndmin=3)
+
+
+@dataclass(frozen=True)
+class Cropper:
+    size: int  # 0 for the whole image
+    mirror: bool  # at random, in TEST too
+    random_position: bool
+    mean_shape: Shape | None
+    mean_values: int
+
+    @property
+    def is_random(self) -> bool:
+        return self.mirror or self.random_position
+
+    def shape(self, image: Shape) -> Shape:
+        """The shape that an image has after cropping."""
+        if self.mean_shape not in (None, image):
+            raise DataError(
+                f"the image has shape {list(image)}, but mean_file has "
+                f"{list(self.mean_shape or ())}. Compute the mean of this data, before cropping."
+            )
+        if self.mean_values not in (0, 1, image[0]):
+            raise DataError(
+                f"there are {self.mean_values} mean_values for an image with {image[0]} "
+                "channels. Give one, or one for each channel."
+            )
+        if self.size > min(image[1:]):
+            raise DataError(f"crop_size {self.size} is larger than the image, {list(image)}.")
+        return (image[0], self.size, self.size) if self.size else image
+
+    def __call__(self, images: list[Image], stream: RandomStream) -> Crops:
+        """Crop images that all have the same `shape`."""
+        count = len(images)
+        windows = np.zeros((3, count), np.int64)
+        if not (self.size or self.mirror):
+            return Crops(np.array(images), windows)
+        # Each image draws in turn: mirror, top, left.
+        draws = self.mirror + 2 * self.random_position
+        words = stream.words(count * draws).reshape(count, draws).T
+        if self.mirror:
+            windows[0] = words[0] % 2
+        if self.size:
+            slack = np.array([image.shape[1:] for image in images]).T - self.size
+            windows[1:] = words[-2:] % (slack + 1) if self.random_position else slack // 2
+        _, height, width = shape = self.shape(images[0].shape)
+        pixels = np.empty((count, *shape), np.result_type(*{image.dtype for image in images}))
+        for out, image, (mirrored, top, left) in zip(
+            pixels, images, windows.T.tolist(), strict=True
+        ):
+            crop = image[:, top : top + height, left : left + width]
+            out[...] = crop[:, :, ::-1] if mirrored else crop
+        return Crops(pixels, windows)
+
+
+class Normaliser(nn.Module):
+    """Subtracts the mean and scales, on this module's device and in its dtype."""
+
+    mean: Tensor
+
+    def __init__(self, param: Message, mean_image: Floats | None) -> None:
+        super().__init__()
+        self.scale: float = param.scale
+        self.has_mean = mean_image is not None or any(param.mean_value)
+        self.follows_crop = mean_image is not None and bool(param.crop_size or param.mirror)
+        if mean_image is None:
+            mean = torch.tensor(list(param.mean_value) or [0], dtype=torch.float32).view(-1, 1, 1)
+        else:
+            mean = torch.from_numpy(mean_image)
+        if self.follows_crop:
+            mean = torch.stack([mean, mean.flip(-1)])
+        self.register_buffer("mean", mean, persistent=False)
+
+    def forward(self, crops: Crops) -> Tensor:
+        pixels = self.upload(crops.pixels).to(self.mean.dtype)
+        if self.follows_crop:
+            height, width = pixels.shape[2:]
+            mirrored, top, left = self.upload(crops.windows)
+            left = torch.where(mirrored == 1, self.mean.shape[-1] - width - left, left)
+            every_crop = self.mean.unfold(2, height, 1).unfold(3, width, 1)
+            pixels.sub_(every_crop[mirrored, :, top, left])
+        elif self.has_mean:
+            pixels.sub_(self.mean)
+        return pixels if self.scale == 1 else pixels.mul_(self.scale)
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """Move an array to this module's device without making the host wait for it."""
+        tensor = torch.from_numpy(array)
+        if self.mean.is_cuda:
+            return tensor.pin_memory().to(self.mean.device, non_blocking=True)
+        return tensor.to(self.mean.device)
+
+
+def make_transformer(param: Message, training: bool) -> tuple[Cropper, Normaliser]:
+    mean = read_mean(param)
+    cropper = Cropper(
+        size=param.crop_size,
+        mirror=param.mirror,
+        random_position=training and param.crop_size > 0,
+        mean_shape=None if mean is None else mean.shape,
+        mean_values=len(param.mean_value),
+    )
+    return cropper, Normaliser(param, mean)

@@ -1,0 +1,38 @@
+"""Choosing the device to run on."""
+
+import logging
+
+import torch
+
+from caffe_on_torch.errors import CaffeError
+from caffe_on_torch.proto import schema
+from caffe_on_torch.proto.schema import Message
+
+log = logging.getLogger(__name__)
+
+
+def gpu(index: int) -> torch.device:
+    count = torch.cuda.device_count()
+    if not 0 <= index < count:
+        found = f"has {count}, numbered from 0" if count else "has none that PyTorch can use"
+        raise CaffeError(f"there is no GPU {index}: this machine {found}. Choose another device.")
+    return torch.device("cuda", index)
+
+
+def choose_device(asked: torch.device | str | None, solver: Message | None = None) -> torch.device:
+    """The device that was asked for, or else the solver's, or else the CPU."""
+    device = torch.device("cpu" if asked is None else asked)
+    # GPU is the field's default, but Caffe acts on it only where it is written out.
+    written = solver is not None and solver.HasField("solver_mode")
+    if asked is None and solver and written and schema.enum_name(solver, "solver_mode") == "GPU":
+        if not torch.cuda.is_available():
+            log.warning("The solver says solver_mode: GPU, but there is no GPU. Using the CPU.")
+            return device
+        device = torch.device("cuda", max(solver.device_id, 0))
+    if device.type == "cuda":
+        current = torch.cuda.current_device() if torch.cuda.is_available() else 0
+        device = gpu(current if device.index is None else device.index)
+        log.info(f"GPU {device.index}: {torch.cuda.get_device_name(device)}")
+    elif device.type == "cpu":
+        log.info("Use CPU.")
+    return device

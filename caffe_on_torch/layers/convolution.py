@@ -1,0 +1,150 @@
+"""Convolution over any number of spatial axes."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from caffe_on_torch.errors import DefinitionError
+from caffe_on_torch.layers.base import Buffers, Layer, at_least, canonical_axis, register_layer
+from caffe_on_torch.layers.windows import per_axis
+from caffe_on_torch.precision import cudnn_may_round, true_float32
+from caffe_on_torch.proto.stored import Shape
+
+
+@register_layer("Convolution")
+class Convolution(Layer):
+    """Axes before `axis` are batch, and those after it spatial. Each bottom gives one top."""
+
+    num_bottoms = num_tops = at_least(1)
+    caffe_buffers = Buffers(backward_reads=("bottom",))
+
+    def setup(self, *bottoms: Shape) -> None:
+        param = self.spec.convolution_param
+        self.axis = canonical_axis(param.axis, bottoms[0])
+        self.channels = bottoms[0][self.axis]
+        self.num_output, self.group = param.num_output, param.group
+        axes = len(bottoms[0]) - self.axis - 1
+        self.kernel = per_axis(param, "kernel_size", axes, 0)
+        self.stride = per_axis(param, "stride", axes, 1)
+        self.pad = per_axis(param, "pad", axes, 0)
+        self.dilation = per_axis(param, "dilation", axes, 1)
+        self.extent = _extent(self.kernel, self.dilation)
+        if not self.num_output:
+            raise DefinitionError("num_output is missing or 0. Give the number of filters.")
+        if not self.group or self.channels % self.group or self.num_output % self.group:
+            raise DefinitionError(
+                f"group is {self.group}, but must divide both the bottom's {self.channels} "
+                f"channels and num_output, {self.num_output}."
+            )
+        shape = (self.num_output, self.channels // self.group, *self.kernel)
+        self.weight = self.add_blob(shape, param.weight_filler)
+        self.bias = self.add_blob(shape[:1], param.bias_filler) if param.bias_term else None
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        bottom = bottoms[0]
+        if len(bottoms) != self.top_count or len(set(bottoms)) > 1:
+            raise DefinitionError(
+                f"the bottoms have shapes {[list(b) for b in bottoms]}. They must be equal, "
+                "with one top for each."
+            )
+        if len(bottom) != self.axis + 1 + len(self.kernel) or bottom[self.axis] != self.channels:
+            raise DefinitionError(
+                f"the bottom has shape {list(bottom)}, but the weights, {list(self.weight.shape)}, "
+                f"need {self.channels} channels on axis {self.axis} and {len(self.kernel)} "
+                "axes after it."
+            )
+        sizes = zip(bottom[self.axis + 1 :], self.pad, self.extent, self.stride, strict=True)
+        spatial = [
+            int((size + 2 * pad - extent) / stride) + 1 for size, pad, extent, stride in sizes
+        ]
+        if min(spatial, default=1) < 1:
+            raise DefinitionError(
+                f"the bottom, {list(bottom)}, is too small for a kernel that spans "
+                f"{list(self.extent)}. Use a larger input, or more pad."
+            )
+        return [(*bottom[: self.axis], self.num_output, *spatial)] * len(bottoms)
+
+    def forward(self, *bottoms: Tensor) -> Tensor | tuple[Tensor, ...]:
+        tops = tuple(self.convolve(x, self.weight, self.bias) for x in bottoms)
+        return tops[0] if len(tops) == 1 else tops
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        batch = x.shape[: self.axis]
+        if self.axis != 1:
+            x = x.reshape(math.prod(batch), *x.shape[self.axis :])
+        # Caffe's output size rounds toward zero, so an input that is a little too small gives
+        # one output, as if it went on with zeros (conv_layer.cpp).
+        sizes = zip(x.shape[2:], self.pad, self.extent, strict=True)
+        short = [extent - size - 2 * pad for size, pad, extent in sizes]
+        if not torch.compiler.is_exporting() and max(short, default=0) > 0:
+            x = _pad(x, [(0, max(missing, 0)) for missing in short])
+        y = _convolve(x, weight, bias, self.stride, self.pad, self.dilation, self.group)
+        return y if self.axis == 1 else y.reshape(*batch, *y.shape[1:])
+
+
+def _extent(kernel: Shape, dilation: Shape) -> Shape:
+    return tuple(step * (size - 1) + 1 for size, step in zip(kernel, dilation, strict=True))
+
+
+def _pad(x: Tensor, pads: list[tuple[int, int]]) -> Tensor:
+    return F.pad(x, [amount for pair in reversed(pads) for amount in pair])
+
+
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Shape,
+    pad: Shape,
+    dilation: Shape,
+    group: int,
+) -> Tensor:
+    """torch has kernels for one to three spatial axes; other counts are reduced to those."""
+    if not stride:
+        return _convolve(x[..., None], weight[..., None], bias, (1,), (0,), (1,), group)[..., 0]
+    if len(stride) > 3:
+        x = _pad(x, [(pad[0], pad[0])] + [(0, 0)] * (len(pad) - 1))
+        (extent,) = _extent(weight.shape[2:3], dilation[:1])
+        # Fold the first spatial axis into the batch, and its kernel axis into the channels.
+        windows = x.unfold(2, extent, stride[0])[..., :: dilation[0]].movedim(-1, 2).movedim(3, 1)
+        folded = windows.flatten(2, 3).flatten(0, 1)
+        y = _convolve(folded, weight.flatten(1, 2), bias, stride[1:], pad[1:], dilation[1:], group)
+        return y.unflatten(0, windows.shape[:2]).movedim(1, 2)
+    options = (stride, pad, dilation, False, (0,) * len(pad), group)
+    if x.is_cuda and not torch.compiler.is_compiling() and _would_round(x):
+        return _Float32Convolution.apply(x, weight, bias, options)
+    return (F.conv1d, F.conv2d, F.conv3d)[len(stride) - 1](
+        x, weight, bias, stride, pad, dilation, group
+    )
+
+
+def _would_round(x: Tensor) -> bool:
+    return x.dtype == torch.float32 and cudnn_may_round() and not torch.is_autocast_enabled()
+
+
+class _Float32Convolution(torch.autograd.Function):
+    """Keeps TF32 out of the backward pass too, which runs later, in the caller's own code."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Tensor:
+        with true_float32():
+            return torch.convolution(x, weight, bias, *options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        x, weight, _, ctx.options = inputs
+        ctx.save_for_backward(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        with true_float32():
+            gradients = torch.ops.aten.convolution_backward(
+                dy[0], x, weight, dy[0].shape[1:2], *ctx.options, ctx.needs_input_grad[:3]
+            )
+        return (*gradients, None)

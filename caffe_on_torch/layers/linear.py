@@ -1,0 +1,109 @@
+"""Layers that multiply by learned weights: InnerProduct and Scale."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from caffe_on_torch.errors import DefinitionError
+from caffe_on_torch.layers.base import Buffers, Layer, canonical_axis, register_layer
+from caffe_on_torch.layers.fillers import constant
+from caffe_on_torch.proto.stored import Shape
+
+
+@register_layer("InnerProduct")
+class InnerProduct(Layer):
+    """y = x W' + b, with all axes from `axis` on flattened into one."""
+
+    caffe_buffers = Buffers(backward_reads=("bottom",))
+
+    def setup(self, *bottoms: Shape) -> None:
+        param = self.spec.inner_product_param
+        if not param.num_output:
+            raise DefinitionError("num_output is missing or 0. Give the number of outputs.")
+        self.axis, self.transpose, self.num_output = param.axis, param.transpose, param.num_output
+        self.num_input = math.prod(bottoms[0][canonical_axis(self.axis, bottoms[0]) :])
+        shape = (self.num_output, self.num_input)
+        self.weight = self.add_blob(shape[::-1] if self.transpose else shape, param.weight_filler)
+        self.bias = self.add_blob(shape[:1], param.bias_filler) if param.bias_term else None
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        (bottom,) = bottoms
+        axis = canonical_axis(self.axis, bottom)
+        if math.prod(bottom[axis:]) != self.num_input:
+            raise DefinitionError(
+                f"the bottom has shape {list(bottom)}, {math.prod(bottom[axis:])} values an item, "
+                f"but the weights, {list(self.weight.shape)}, need {self.num_input}. "
+                "Use the input size that the net was defined with."
+            )
+        return [(*bottom[:axis], self.num_output)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.T if self.transpose else self.weight
+        return F.linear(x.flatten(self.axis), weight, self.bias)
+
+
+def operand_shape(bottom: Shape, axis: int, num_axes: int) -> Shape:
+    """The shape of a blob that spans `num_axes` axes of `bottom`; -1 for all from `axis`."""
+    start = canonical_axis(axis, bottom)
+    if not -1 <= num_axes <= len(bottom) - start:
+        raise DefinitionError(
+            f"num_axes is {num_axes}, but the bottom, {list(bottom)}, has "
+            f"{len(bottom) - start} axes from axis {axis}."
+        )
+    return bottom[start:] if num_axes == -1 else bottom[start : start + num_axes]
+
+
+def check_operand(bottom: Shape, operand: Shape, axis: int) -> None:
+    if operand and operand != bottom[canonical_axis(axis, bottom) :][: len(operand)]:
+        raise DefinitionError(
+            f"an operand of shape {list(operand)} does not match the bottom, {list(bottom)}, "
+            f"from axis {axis}. The sizes must be equal; a size of 1 does not stretch."
+        )
+
+
+def align(operand: Tensor, x: Tensor, axis: int) -> Tensor:
+    """Caffe lines an operand up with `axis`; torch broadcasts from the last axis."""
+    if operand.ndim == 0:
+        return operand
+    return operand.reshape(*operand.shape, *[1] * (x.ndim - axis % x.ndim - operand.ndim))
+
+
+@register_layer("Scale")
+class Scale(Layer):
+    """y = a * x + b, where a is learned or is the second bottom."""
+
+    num_bottoms = range(1, 3)
+    caffe_buffers = Buffers(works_in_place=True)
+
+    def setup(self, *bottoms: Shape) -> None:
+        param = self.spec.scale_param
+        self.axis = param.axis
+        learned = len(bottoms) == 1
+        shape = operand_shape(bottoms[0], self.axis, param.num_axes) if learned else bottoms[1]
+        filler = param.filler if param.HasField("filler") else constant(1)
+        self.weight = self.add_blob(shape, filler) if learned else None
+        self.bias = self.add_blob(shape, param.bias_filler) if param.bias_term else None
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        for operand in (*bottoms[1:], *(tuple(blob.shape) for blob in self.blobs)):
+            check_operand(bottoms[0], operand, self.axis)
+        return [bottoms[0]]
+
+    def differences(self, *bottoms: Shape) -> Iterator[str]:
+        if self.weight is not None and self.weight.numel() > 1 and self.training:
+            before = bottoms[0][: canonical_axis(self.axis, bottoms[0])]
+            if math.prod(before) == 1:
+                yield (
+                    "at batch size 1 Caffe overwrites this gradient, so iter_size and shared "
+                    "weights see only the last pass. Here it accumulates."
+                )
+
+    def forward(self, x: Tensor, factor: Tensor | None = None) -> Tensor:
+        factor = self.weight if factor is None else factor
+        assert factor is not None
+        if self.bias is None:
+            return x * align(factor, x, self.axis)
+        return torch.addcmul(align(self.bias, x, self.axis), x, align(factor, x, self.axis))

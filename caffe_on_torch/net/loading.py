@@ -1,0 +1,44 @@
+"""The short ways in: `load` and `read_weights`."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from caffe_on_torch.files import StrPath
+from caffe_on_torch.net.builder import NetBuilder
+from caffe_on_torch.net.net import Net
+from caffe_on_torch.proto import snapshots
+
+
+def load(
+    prototxt: StrPath,
+    weights: StrPath | None = None,
+    *,
+    phase: str | int = "TEST",
+    level: int = 0,
+    stages: Iterable[str] = (),
+    outputs: Iterable[str] | None = None,
+    strict: bool = True,
+) -> Net:
+    """A Caffe net as an nn.Module, with the weights of a file or else of its fillers.
+
+    `outputs` names the blobs to return, and the layers that they do not need are not run. With
+    `strict`, a layer that the file has no weights for is an error.
+    """
+    net = NetBuilder(prototxt).build(phase, level, stages, outputs=outputs)
+    if weights is not None:
+        net.load_weights(weights, strict=strict)
+    return net
+
+
+def read_weights(path: StrPath) -> dict[str, list[Tensor]]:
+    """The blobs of each layer that has any, with no prototxt. A repeated name gains a `_`."""
+    weights: dict[str, list[Tensor]] = {}
+    for layer in snapshots.read_weights(path):
+        if layer.blobs:
+            name = layer.name
+            while name in weights:
+                name += "_"
+            weights[name] = [torch.from_numpy(b.data.copy()) for b in layer.blobs if b is not None]
+    return weights

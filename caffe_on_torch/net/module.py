@@ -1,0 +1,143 @@
+"""A graph as an nn.Module: what a Net and its frozen copy have in common."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from caffe_on_torch.errors import DefinitionError
+from caffe_on_torch.layers import Layer
+from caffe_on_torch.net.graph import Graph
+from caffe_on_torch.net.passes import tune
+from caffe_on_torch.net.program import Program
+from caffe_on_torch.proto.stored import Shape
+
+
+class Evaluation(NamedTuple):
+    loss: Tensor  # the weighted sum of all tops that have a loss weight
+    outputs: dict[str, Tensor]
+
+
+class GraphModule(nn.Module):
+    _anchor: Tensor
+
+    def __init__(self, source: str, graph: Graph, layers: Iterable[Layer]) -> None:
+        super().__init__()
+        self.source = source
+        self.graph = graph
+        # Follows .to() and .double(), even in a net without weights.
+        self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
+        self._tuned: dict[str, Program] = {}
+        self._keys: dict[Layer, str] = {}
+        for layer in layers:
+            # torch reserves dots, and a layer may be named like an attribute or another layer.
+            key = layer.spec.name.replace(".", "_") or "_"
+            while hasattr(self, key):
+                key += "_"
+            self.add_module(key, layer)
+            self._keys[layer] = key
+        self._plain = Program(graph, self._keys)
+
+    @property
+    def device(self) -> torch.device:
+        return self._buffers["_anchor"].device  # type: ignore[union-attr]
+
+    @property
+    def input_shapes(self) -> dict[str, Shape]:
+        """The inputs in order, with the shapes that the prototxt gives them."""
+        return {name: self.graph.values[value].shape for name, value in self.graph.inputs.items()}
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self.graph.outputs)
+
+    def forward(self, /, *inputs: Any, **named: Any) -> dict[str, Tensor]:
+        """Run the net on tensors or arrays, given by position or name; return its outputs."""
+        names = list(self.graph.inputs)
+        given = [*names[: len(inputs)], *named]
+        if len(inputs) > len(names) or sorted(given) != sorted(names):
+            raise DefinitionError(
+                f"{self.source}: the net's inputs are {names}, but it was given "
+                f"{len(inputs)} by position and {list(named)} by name."
+            )
+        tensors = map(self._as_input, (*inputs, *named.values()))
+        outputs, _ = self._run(dict(zip(given, tensors, strict=True)))
+        return {name: top.contiguous() for name, top in outputs.items()}
+
+    def evaluate(self, inputs: Mapping[str, Tensor] | None = None) -> Evaluation:
+        """One pass as a solver makes it. Inputs that are not given are zeros, as in Caffe."""
+        inputs = dict(inputs or {})
+        for name, shape in self.input_shapes.items():
+            if name not in inputs:
+                inputs[name] = self._anchor.new_zeros(shape)
+        outputs, losses = self._run(inputs)
+        return Evaluation(total_loss(losses, self._anchor), outputs)
+
+    def _as_input(self, value: Any) -> Tensor:
+        if not isinstance(value, Tensor):
+            value = torch.from_numpy(np.array(value, order="C")).to(self.device)
+        keep = (
+            torch.is_autocast_enabled(self.device.type)
+            if value.is_floating_point() and not value.is_meta
+            else False
+        )
+        return value if keep else value.to(self._anchor.dtype)
+
+    def _run(
+        self, inputs: Mapping[str, Tensor]
+    ) -> tuple[dict[str, Tensor], list[tuple[Tensor, float]]]:
+        program = self._tuned_program() if self.runs_tuned() else self._plain
+        return program.run(inputs, self._modules)
+
+    def runs_tuned(self) -> bool:
+        """Whether nothing could tell the rewritten graph from the layers called one by one."""
+        kind = self.device.type
+        if (
+            torch.compiler.is_compiling()
+            or torch._C._is_tracing()
+            or kind not in ("cpu", "cuda")
+            or torch.is_autocast_enabled(kind)
+            or torch._C._are_functorch_transforms_active()
+            or nn.modules.module._has_any_global_hook()
+        ):
+            return False
+        modules = self._modules
+        for layer, key in self._keys.items():
+            if (
+                modules[key] is not layer
+                or layer._forward_hooks
+                or layer._forward_pre_hooks
+                or layer._backward_hooks
+                or layer._backward_pre_hooks
+            ):
+                return False
+        return True
+
+    def _tuned_program(self) -> Program:
+        kind = self.device.type
+        if kind not in self._tuned:
+            self._tuned[kind] = Program(tune(self.graph, kind))
+        return self._tuned[kind]
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # torch would give each layer its own copy of a buffer that they share.
+        converted: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def once(tensor: Tensor) -> Tensor:
+            if id(tensor) not in converted:
+                converted[id(tensor)] = tensor, fn(tensor)
+            return converted[id(tensor)][1]
+
+        return super()._apply(lambda t: fn(t) if isinstance(t, nn.Parameter) else once(t), recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_tuned": {}}
+
+
+def total_loss(tops: list[tuple[Tensor, float]], like: Tensor) -> Tensor:
+    """The sum of weight * sum(top), with no work spent on the usual single scalar."""
+    sums = ((top.sum() if top.ndim else top, weight) for top, weight in tops)
+    terms = [value if weight == 1 else value * weight for value, weight in sums]
+    return sum(terms[1:], terms[0]) if terms else like.new_zeros(())

@@ -1,0 +1,79 @@
+"""Net: a Caffe net as an ordinary nn.Module."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from caffe_on_torch.files import StrPath
+from caffe_on_torch.layers import Layer
+from caffe_on_torch.net import weights
+from caffe_on_torch.net.graph import Graph
+from caffe_on_torch.net.module import GraphModule
+from caffe_on_torch.net.params import Learnable
+from caffe_on_torch.net.passes import freeze
+from caffe_on_torch.proto import schema
+from caffe_on_torch.proto.schema import Message
+
+
+class Net(GraphModule):
+    """Each layer is a submodule under its own name. `load` and `NetBuilder` make these."""
+
+    # Declared on the class, so that no layer takes one of these names as its key.
+    name: str = ""
+    phase: int = schema.TEST
+    force_backward: bool = False
+    learnables: tuple[Learnable, ...] = ()
+
+    def __init__(
+        self,
+        param: Message,
+        source: str,
+        phase: int,
+        graph: Graph,
+        layers: list[Layer],
+        learnables: list[Learnable],
+    ) -> None:
+        super().__init__(source, graph, layers)
+        self.name, self.phase, self.force_backward = param.name, phase, param.force_backward
+        self.learnables = tuple(learnables)
+        self.training = phase == schema.TRAIN
+
+    @property
+    def layers(self) -> list[Layer]:
+        """All layers in order, Splits too."""
+        return list(self._keys)
+
+    def load_weights(self, *paths: StrPath, strict: bool = True) -> None:
+        """Copy weights in by layer name. With `strict`, every layer that runs must get some."""
+        running = {layer for node in self.graph.nodes for layer in node.layers}
+        weights.load(self.layers, paths, required=running if strict else set())
+
+    def save(self, path: StrPath, with_diff: bool = False) -> None:
+        """Write a .caffemodel, or HDF5 if the name ends in .h5. `with_diff` adds the gradients."""
+        for layer, key in self._keys.items():
+            weights.check_unchanged(layer, self._modules[key], path)
+        weights.save(self.name, self.layers, self.learnables, path, with_diff)
+
+    def freeze(self) -> "FrozenNet":
+        """An inference-only copy with BatchNorm folded into convolutions: the fastest path."""
+        for layer, key in self._keys.items():
+            weights.check_unchanged(layer, self._modules[key], self.source)
+        net = copy.deepcopy(self).eval().requires_grad_(False)
+        graph = freeze(net.graph, net.device.type)
+        layers = [layer for node in graph.nodes for layer in node.layers]
+        frozen = FrozenNet(net.source, graph, layers)
+        frozen._anchor = net._anchor
+        return frozen.eval()
+
+
+class FrozenNet(GraphModule):
+    """What `Net.freeze` returns. It is called like a Net, and records no gradients."""
+
+    def forward(self, /, *inputs: object, **named: object) -> dict[str, Tensor]:
+        with torch.no_grad():
+            return super().forward(*inputs, **named)
+
+    def train(self, mode: bool = True) -> "FrozenNet":
+        super().train(False)
+        return self

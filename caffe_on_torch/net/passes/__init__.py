@@ -1,0 +1,45 @@
+"""Rewrites of a graph that add speed and change results by no more than rounding."""
+
+from collections.abc import Callable
+
+from caffe_on_torch.net.graph import Graph
+from caffe_on_torch.net.passes.layout import lay_out_weights, use_channels_last
+from caffe_on_torch.net.passes.lrn import band_lrn
+from caffe_on_torch.net.passes.normalisation import fold_for_good, fuse_batch_norm
+from caffe_on_torch.net.passes.relu import pool_before_relu, relu_in_place
+from caffe_on_torch.net.passes.splits import drop_splits
+
+Pass = Callable[[Graph], Graph]
+
+# Each list is in the order of use. These change the graph's shape:
+ACROSS_LAYERS: list[Pass] = [drop_splits, fuse_batch_norm, pool_before_relu, relu_in_place]
+# These give one node a faster kernel on a kind of device, so every blob is still there:
+WITHIN_A_LAYER: dict[str, list[Pass]] = {
+    "cpu": [band_lrn, use_channels_last],
+    "cuda": [band_lrn],
+}
+
+
+def tune(graph: Graph, device_type: str) -> Graph:
+    for rewrite in ACROSS_LAYERS:
+        graph = rewrite(graph)
+    return tune_each(graph, device_type)
+
+
+def tune_each(graph: Graph, device_type: str) -> Graph:
+    for rewrite in WITHIN_A_LAYER.get(device_type, []):
+        graph = rewrite(graph)
+    return graph
+
+
+def arrange_weights(graph: Graph, device_type: str) -> None:
+    """Store weights as the tuned kernels read them. Only for a net whose tensors we own."""
+    if use_channels_last in WITHIN_A_LAYER.get(device_type, []):
+        lay_out_weights(graph)
+
+
+def freeze(graph: Graph, device_type: str) -> Graph:
+    """Bake in what follows from the weights. This changes the graph's layers."""
+    graph = fold_for_good(drop_splits(graph))
+    arrange_weights(graph, device_type)
+    return graph

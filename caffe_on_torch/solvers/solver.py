@@ -1,0 +1,238 @@
+"""Solver: Caffe's training loop."""
+
+import enum
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from caffe_on_torch.devices import choose_device
+from caffe_on_torch.errors import DefinitionError, located
+from caffe_on_torch.files import StrPath
+from caffe_on_torch.net import weights
+from caffe_on_torch.net.module import Evaluation
+from caffe_on_torch.net.passes import arrange_weights
+from caffe_on_torch.precision import true_float32
+from caffe_on_torch.proto import schema
+from caffe_on_torch.proto.schema import Message
+from caffe_on_torch.proto.text import Origin, format_prototxt, read_prototxt
+from caffe_on_torch.proto.upgrade import upgrade_solver
+from caffe_on_torch.rng import RandomStream
+from caffe_on_torch.solvers import scores, snapshots
+from caffe_on_torch.solvers.nets import build_nets
+from caffe_on_torch.solvers.optimizer import SOLVERS
+from caffe_on_torch.solvers.rates import Schedule
+from caffe_on_torch.solvers.update import Update, make_optimizer
+
+log = logging.getLogger(__name__)
+
+
+class Action(enum.Enum):
+    NONE = "none"
+    STOP = "stop"
+    SNAPSHOT = "snapshot"
+
+
+class Solver:
+    """Trains `net` as a SolverParameter says, logging Caffe's lines at level INFO.
+
+    `poll` is asked for an Action after each iteration and each test batch.
+    """
+
+    def __init__(
+        self,
+        param: Message,
+        device: torch.device | str | None = None,
+        origin: Origin | None = None,
+    ) -> None:
+        """`device` overrides solver_mode and device_id. `origin` is where `param` is from."""
+        self.param = param = schema.SolverParameter.FromString(param.SerializeToString())
+        self.snapshot_prefix = snapshots.resolve_prefix(param, origin.name if origin else None)
+        origin = origin or Origin("<solver>")
+        _check(param, origin)
+        with located(origin.at("lr_policy")):
+            self.schedule = Schedule(param)
+        with located(origin.at("device_id")) if device is None else nullcontext():
+            self.device = choose_device(device, param)
+        log.info(f"Initializing solver from parameters: \n{format_prototxt(param).rstrip()}")
+
+        stream = RandomStream(param.random_seed if param.random_seed >= 0 else None)
+        self.net, self.test_nets = build_nets(param, origin, stream)
+        for net in (self.net, *self.test_nets):
+            net.to(self.device)
+        arrange_weights(self.net.graph, self.device.type)
+        self._shared = [weights.pair_up(net.layers, self.net.layers) for net in self.test_nets]
+        with located(origin.name):
+            self.optimizer = make_optimizer(self.net, param)
+        self._update = Update(self.net, self.optimizer, param)
+        log.info("Solver scaffolding done.")
+
+        self.iter = 0
+        self.test_scores: dict[int, dict[str, Tensor]] = {}  # the latest of each test net
+        self.poll: Callable[[], Action] = lambda: Action.NONE
+        self._losses: deque[Tensor] = deque(maxlen=param.average_loss)
+        self._stopped = False
+        self._last_display = (0, time.perf_counter())
+        for paths in param.weights:
+            for path in paths.split(","):
+                self.load_weights(path.strip())
+
+    @classmethod
+    def from_file(cls, path: StrPath, device: torch.device | str | None = None) -> Self:
+        param = schema.SolverParameter()
+        origin = read_prototxt(path, param)
+        return cls(param, device, origin)
+
+    @property
+    def loss(self) -> float | None:
+        """The mean over the last `average_loss` iterations."""
+        return torch.stack(list(self._losses)).mean().item() if self._losses else None
+
+    def load_weights(self, path: StrPath) -> None:
+        """Fine-tune: copy a file's layers, by name, into the train and test nets."""
+        log.info(f"Finetuning from {path}")
+        self.net.load_weights(path, strict=False)
+        for net, pairs in zip(self.test_nets, self._shared, strict=True):
+            weights.share(pairs, net.learnables)
+            if len(pairs) < sum(bool(layer.blobs) for layer in net.layers):
+                net.load_weights(path, strict=False)
+
+    def solve(self, resume: StrPath | None = None) -> None:
+        """Train up to max_iter, then snapshot, display and test as Caffe does at the end."""
+        param = self.param
+        log.info(f"Solving {self.net.name}")
+        log.info(f"Learning Rate Policy: {param.lr_policy}")
+        if resume is not None:
+            self.restore(resume)
+        if param.snapshot_after_train:
+            snapshots.prepare_folder(self.snapshot_prefix)
+        self.step(param.max_iter - self.iter)
+        if param.snapshot_after_train and not self._due(param.snapshot):
+            self.snapshot()
+        if self._stopped:
+            log.info("Optimization stopped early.")
+            return
+        if self._due(param.display):
+            with torch.no_grad():
+                self._losses.append(self.net.evaluate().loss)
+            log.info(f"Iteration {self.iter}, loss = {self.loss:g}")
+        if self._due(param.test_interval):
+            self.test_all()
+        log.info("Optimization Done.")
+
+    def step(self, iterations: int = 1) -> None:
+        """Train for this many iterations, with the tests, displays and snapshots that fall due."""
+        param = self.param
+        if param.snapshot > 0:
+            snapshots.prepare_folder(self.snapshot_prefix)
+        self._losses.clear()
+        self._stopped = False
+        self._last_display = (self.iter, time.perf_counter())
+        with true_float32() if self.device.type == "cuda" else nullcontext():
+            for _ in range(iterations):
+                if self._due(param.test_interval) and (self.iter or param.test_initialization):
+                    self.test_all()
+                    if self._stopped:
+                        break
+                self._iterate()
+                self.iter += 1
+                if not self._obey_poll(snapshot_anyway=self._due(param.snapshot)):
+                    break
+
+    def _iterate(self) -> None:
+        display = self._due(self.param.display)
+        result = self._update.compute_gradients()
+        self._losses.append(result.loss)
+        if display:
+            self._display(result)
+        rate = self.schedule.rate(self.iter)
+        if display:
+            log.info(f"Iteration {self.iter}, lr = {rate:g}")
+        self._update.apply(rate)
+        if self._update.norm is not None and (display or self.device.type == "cpu"):
+            norm, limit = self._update.norm.item(), self.param.clip_gradients
+            if norm > limit:
+                log.info(
+                    f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) "
+                    f"by scale factor {limit / norm:g}"
+                )
+
+    def _display(self, result: Evaluation) -> None:
+        loss = self.loss  # first, as it waits for the device
+        (last_iter, last_time), self._last_display = (
+            self._last_display,
+            (self.iter, time.perf_counter()),
+        )
+        seconds = self._last_display[1] - last_time
+        log.info(
+            f"Iteration {self.iter} ({(self.iter - last_iter) / seconds:g} iter/s, "
+            f"{round(seconds, 3):g}s/{self.param.display} iters), loss = {loss:g}"
+        )
+        _log_outputs("Train", scores.describe(self.net, result.outputs))
+
+    def test_all(self) -> None:
+        for index in range(len(self.test_nets)):
+            if not self._stopped:
+                self.test(index)
+
+    def test(self, index: int = 0) -> dict[str, Tensor]:
+        """Run a test net on the current weights; return its mean outputs, or none if stopped."""
+        log.info(f"Iteration {self.iter}, Testing net (#{index})")
+        net, batches = self.test_nets[index], self.param.test_iter[index]
+        weights.share(self._shared[index], net.learnables)
+        if batches <= 0:
+            return {}
+        mean = scores.average(net, batches, lambda *_: self._obey_poll())
+        if mean is None:
+            log.info("Test interrupted.")
+            return {}
+        if self.param.test_compute_loss:
+            log.info(f"Test loss: {mean.loss.item():g}")
+        _log_outputs("Test", scores.describe(net, mean.outputs))
+        self.test_scores[index] = mean.outputs
+        return mean.outputs
+
+    def snapshot(self) -> str:
+        """Write the .caffemodel and .solverstate for this iteration; return the latter's path."""
+        step = self.schedule.current_step
+        return snapshots.write(
+            self.net, self.optimizer, self.param, self.snapshot_prefix, self.iter, step
+        )
+
+    def restore(self, path: StrPath) -> None:
+        """Take the iteration, weights and history from a .solverstate."""
+        log.info(f"Resuming from {path}")
+        state = snapshots.restore(self.net, self.optimizer, path)
+        self.iter, self.schedule.current_step = state.iter, state.current_step
+        log.info("As in Caffe, the snapshot does not hold the data's position or the random state.")
+
+    def _due(self, interval: int) -> bool:
+        return interval > 0 and self.iter % interval == 0
+
+    def _obey_poll(self, snapshot_anyway: bool = False) -> bool:
+        """Act on `poll`, and say whether to go on."""
+        action = self.poll()
+        if snapshot_anyway or action is Action.SNAPSHOT:
+            self.snapshot()
+        self._stopped = action is Action.STOP
+        return not self._stopped
+
+
+def _check(param: Message, origin: Origin) -> None:
+    with located(origin.at("solver_type")):
+        upgrade_solver(param)
+    with located(origin.at("type")):
+        SOLVERS.find(param.type)
+    for field in ("iter_size", "average_loss"):
+        if (value := getattr(param, field)) < 1:
+            raise DefinitionError(f"{origin.at(field)}: {field} is {value}; it must be at least 1.")
+
+
+def _log_outputs(kind: str, lines: Iterable[str]) -> None:
+    for index, line in enumerate(lines):
+        log.info(f"    {kind} net output #{index}: {line}")
