@@ -1,0 +1,1 @@
+"""The `cot` command. Nothing here imports torch until a command needs it."""

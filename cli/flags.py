@@ -1,0 +1,114 @@
+"""Caffe's flags: their click options, and gflags' ways of spelling them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from caffe_on_torch.errors import did_you_mean
+
+_EFFECT = click.Choice(["stop", "snapshot", "none"])
+
+# Caffe's own. Every command accepts all of them, and shows those that it uses.
+CAFFE_FLAGS: dict[str, dict[str, Any]] = {
+    "solver": {"metavar": "FILE", "help": "The solver's prototxt."},
+    "model": {"metavar": "FILE", "help": "The net's prototxt."},
+    "snapshot": {"metavar": "FILE", "help": "A .solverstate to resume from."},
+    "weights": {"metavar": "FILE[,...]", "help": "Weights to load, by layer name, in order."},
+    "gpu": {"metavar": "ID", "help": "Run on this GPU."},
+    "iterations": {"type": click.IntRange(min=1), "default": 50, "help": "Batches to run."},
+    "phase": {"metavar": "TRAIN|TEST", "help": "The net's phase.  [default: TRAIN]"},
+    "level": {
+        "type": click.IntRange(-(2**31), 2**31 - 1),
+        "metavar": "N",
+        "help": "The net's level.",
+    },
+    "stage": {"metavar": "NAME[,...]", "help": "The net's stages."},
+    "sigint_effect": {"type": _EFFECT, "default": "stop", "help": "What Ctrl-C does."},
+    "sighup_effect": {"type": _EFFECT, "default": "snapshot", "help": "What SIGHUP does."},
+}
+
+# glog's, which also come from GLOG_<name> in the environment.
+LOG_FLAGS: dict[str, dict[str, Any]] = {
+    "log_dir": {"metavar": "DIR", "help": "Also write the log to a file in this folder."},
+    "minloglevel": {"type": int, "default": 0, "help": "1 hides INFO lines, 2 warnings too."},
+}
+# These choose between stderr and files, colours and detail. The log always goes to stderr.
+_IDLE_BOOLEANS = ("logtostderr", "alsologtostderr", "colorlogtostderr", "stop_logging_if_full_disk")
+_IDLE_VALUES = ("v", "vmodule", "stderrthreshold", "logbuflevel", "logbufsecs", "max_log_size")
+
+
+def options(*used: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command all of the flags, and pass it those in `used`, and the log's."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        for name, settings in reversed(LOG_FLAGS.items()):
+            command = click.option(f"--{name}", envvar=f"GLOG_{name}", **settings)(command)
+        for name in reversed([*used, *(name for name in CAFFE_FLAGS if name not in used)]):
+            settings = CAFFE_FLAGS[name] | {"show_default": True}
+            if name not in used:
+                settings = {"hidden": True, "expose_value": False}
+            command = click.option(f"--{name}", **settings)(command)
+        return command
+
+    return decorate
+
+
+def respell(arguments: Sequence[str]) -> list[str]:
+    """Turn a gflags command line into click's: the command first, then `--name=value`."""
+    words: list[str] = []
+    flags = []
+    rest = _with_flagfiles(arguments, ())
+    for argument in rest:
+        if argument == "--":
+            words += rest
+        elif not argument.startswith("-") or argument == "-":
+            words.append(argument)
+        else:
+            name, equals, value = argument.removeprefix("-").removeprefix("-").partition("=")
+            name = name.replace("-", "_")
+            if name in ("h", "help", "helpshort", "helpfull"):
+                flags.append("--help")
+            elif name == "version":
+                return ["--version"]
+            elif name.removeprefix("no") not in _IDLE_BOOLEANS:
+                if name not in (*CAFFE_FLAGS, *LOG_FLAGS, *_IDLE_VALUES):
+                    advice = did_you_mean(name, CAFFE_FLAGS | LOG_FLAGS)
+                    raise click.UsageError(f"unknown flag {argument!r}.{advice}")
+                given = value if equals else _value_of(argument, rest)
+                if name not in _IDLE_VALUES:
+                    flags.append(f"--{name}={given}")
+    return [words[0], *flags, "--", *words[1:]] if words else ["--help"]
+
+
+def _value_of(flag: str, rest: Iterator[str]) -> str:
+    value = next(rest, None)
+    if value is None:
+        raise click.UsageError(f"{flag} needs a value.")
+    return value
+
+
+def _with_flagfiles(arguments: Sequence[str], open_files: tuple[Path, ...]) -> Iterator[str]:
+    """The arguments, with each --flagfile replaced by the flags in it, one to a line."""
+    rest = iter(arguments)
+    for argument in rest:
+        name, equals, value = argument.partition("=")
+        if name not in ("-flagfile", "--flagfile"):
+            yield argument
+            continue
+        for file in map(Path, (value if equals else _value_of(argument, rest)).split(",")):
+            if file.resolve() in open_files:
+                raise click.UsageError(f"{file}: this flag file includes itself.")
+            try:
+                text = file.read_text(encoding="utf-8-sig", errors="surrogateescape")
+            except OSError as error:
+                raise click.UsageError(f"{file}: cannot be read: {error.strerror}.") from None
+            lines = [line.strip() for line in text.splitlines()]
+            flags = [line for line in lines if line and not line.startswith("#")]
+            yield from _with_flagfiles(flags, (*open_files, file.resolve()))
+
+
+def split(value: str | None) -> list[str]:
+    """A flag that holds a comma list."""
+    return [part for part in (value or "").split(",") if part]
