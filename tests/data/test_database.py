@@ -1,0 +1,165 @@
+import copy
+import gc
+import pickle
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from caffe_on_torch.data.stores import write_lmdb
+from caffe_on_torch.proto import binary
+from caffe_on_torch.proto.stored import StoredBlob
+from tests.compare import assert_close
+from tests.helpers import build, data_layer, images, make_lmdb, refused
+from tests.reference.packing import seeded
+
+TRANSFORMS = {
+    "none": "",
+    "scale": "scale: 0.00390625",
+    "one_mean_value": "mean_value: 100 scale: 0.3",
+    "mean_values": "mean_value: [104, 117.5, 123]",
+    "mean_file": 'mean_file: "mean"',
+    "crop": "crop_size: 4",
+    "mirror": "mirror: true",
+    "mirrored_mean_file": 'mirror: true mean_file: "mean"',
+    "everything": 'crop_size: 3 mirror: true mean_file: "mean" scale: 0.1',
+}
+
+
+@pytest.fixture
+def database():
+    make_lmdb("db", images(10))
+    binary.write_blob("mean", StoredBlob(seeded((1, 3, 6, 7), 0, 0, 255), legacy=True))
+
+
+def batches(net, count):
+    return [net() for _ in range(count)]
+
+
+@pytest.fixture
+def assert_batches_match_caffe(caffe, device):
+    def check(prototxt, phase="TRAIN"):
+        expected = caffe("nets.batches", prototxt=prototxt, phase=phase, seed=11, count=4)[
+            "batches"
+        ]
+        expected = [dict(sorted(batch.items())) for batch in expected]
+        assert_close(batches(build(prototxt, phase, seed=11).to(device), 4), expected, 0)
+
+    return check
+
+
+@pytest.mark.parametrize("case", TRANSFORMS)
+@pytest.mark.parametrize("phase", ["TRAIN", "TEST"])
+def test_batches_equal_caffes(case, phase, database, assert_batches_match_caffe):
+    assert_batches_match_caffe(data_layer(transform=TRANSFORMS[case]), phase)
+
+
+def test_float_records_without_labels(assert_batches_match_caffe):
+    make_lmdb("db", seeded((5, 2, 3, 4), 0))
+    assert_batches_match_caffe(data_layer(transform="mirror: true scale: 2", tops="data"))
+
+
+def test_batch_larger_than_the_database(database, assert_batches_match_caffe):
+    assert_batches_match_caffe(data_layer(batch_size=23))
+
+
+@pytest.mark.parametrize(("batch_size", "transform"), [(1, ""), (2, "crop_size: 4 mirror: true")])
+def test_images_of_several_sizes(batch_size, transform, assert_batches_match_caffe):
+    make_lmdb("db", [images(1, (2, 5 + i, 9 - i), i)[0] for i in range(3)])
+    assert_batches_match_caffe(data_layer(batch_size=batch_size, transform=transform))
+
+
+def test_we_read_caffes_mean_file_and_write_its_bytes(database, caffe):
+    Path("theirs").write_bytes(caffe("files.image_mean", database="db"))
+    mean = binary.read_blob("theirs")
+    assert_close(mean.data, images(10).mean(0)[None])
+    binary.write_blob("ours", mean)
+    assert Path("ours").read_bytes() == Path("theirs").read_bytes()
+
+
+def test_two_layers_read_one_read_only_database(database):
+    Path("db/data.mdb").chmod(0o444)
+    first, second = build(data_layer()), build(data_layer(), "TEST")
+    assert_close(batches(first, 3), batches(second, 3), 0)
+    assert [path.name for path in Path("db").iterdir()] == ["data.mdb"]
+
+
+def test_rand_skip_starts_within_that_many_records():
+    make_lmdb("db", images(10), classes=10)
+    prototxt = data_layer(batch_size=2).replace("batch_size", "rand_skip: 5 batch_size")
+    starts = {tuple(build(prototxt, seed=seed)()["label"].tolist()) for seed in range(30)}
+    assert starts == {(i, i + 1) for i in range(5)}
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
+def test_a_copy_continues_from_the_same_place(duplicate, database):
+    net = build(data_layer(transform=TRANSFORMS["everything"]))
+    batches(net, 2)
+    twin = duplicate(net)
+    assert_close(batches(twin, 5), batches(net, 5), 0)
+
+
+def test_the_thread_ends_with_its_net(database):
+    gc.collect()
+    before = threading.active_count()
+    net = build(data_layer())
+    net()
+    assert threading.active_count() == before + 1
+    del net
+    gc.collect()
+    assert threading.active_count() == before
+
+
+@pytest.mark.parametrize(
+    ("prototxt", "message"),
+    [
+        (data_layer("nowhere"), "no database folder 'nowhere'. Relative paths start from"),
+        (data_layer("."), "is not an LMDB"),
+        (data_layer().replace("backend: LMDB", ""), "is an LMDB, but is opened as LevelDB"),
+        (data_layer(batch_size=0), "batch_size is 0"),
+        (data_layer(transform="crop_size: 7"), "crop_size 7 is larger than the image, [3, 6, 7]"),
+        (data_layer(transform="mean_value: [1, 2]"), "2 mean_values for an image with 3 channels"),
+        (data_layer(transform='mean_file: "absent"'), "absent: cannot be read"),
+        (data_layer(transform='mean_file: "mean" mean_value: 1'), "both mean_file and mean_value"),
+    ],
+)
+def test_bad_source_is_named(prototxt, message, database):
+    with refused("layer 'data' (Data)", message):
+        build(prototxt)
+
+
+def test_mean_of_another_shape_is_refused(database):
+    binary.write_blob("mean", StoredBlob(np.zeros((1, 3, 4, 4), np.float32)))
+    with refused("the image has shape [3, 6, 7], but mean_file has [3, 4, 4]"):
+        build(data_layer(transform='mean_file: "mean" crop_size: 4'))
+
+
+def test_empty_database_is_refused():
+    write_lmdb("db", [])
+    with refused("db: the database has no records"):
+        build(data_layer())
+
+
+def test_database_cut_short_is_refused():
+    make_lmdb("db", images(500))
+    file = Path("db/data.mdb")
+    file.write_bytes(file.read_bytes()[:30000])
+    with refused("db", "cut short"):
+        build(data_layer())
+
+
+def test_bad_record_is_named_when_its_batch_is_reached():
+    make_lmdb("db", images(5))
+    write_lmdb("db", [(b"00000005", b"\xff\xff")])
+    net = build(data_layer())
+    net()
+    for _ in range(2):
+        with refused("layer 'data'", "db, record '00000005'", "not a Datum"):
+            net()
+
+
+def test_mixed_sizes_in_a_batch_are_refused():
+    make_lmdb("db", [*images(2), *images(2, (3, 7, 6))])
+    with refused("record '00000002'", "shape [3, 7, 6], but its batch began with [3, 6, 7]"):
+        build(data_layer())()
