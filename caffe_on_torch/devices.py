@@ -1,14 +1,27 @@
 """Choosing the device to run on."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from caffe_on_torch.errors import CaffeError
+from caffe_on_torch.precision import true_float32
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.schema import Message
 
 log = logging.getLogger(__name__)
+
+
+@contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """On a GPU, make it the current one and compute in true float32, for the block only."""
+    if device.type == "cuda":
+        with torch.cuda.device(device), true_float32():
+            yield
+    else:
+        yield
 
 
 def gpu(index: int) -> torch.device:

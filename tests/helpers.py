@@ -15,7 +15,7 @@ from tests.parity import one_layer
 
 
 def layer(kind, bottoms, tops, options="", name=None):
-    """A `layer { }` block. Bottoms and tops are names with spaces between; the first top names it."""
+    """A `layer { }` block, named after its first top. Spaces separate bottoms, and tops."""
     wiring = [f'bottom: "{n}"' for n in bottoms.split()] + [f'top: "{n}"' for n in tops.split()]
     if name is None:
         name = (
@@ -31,7 +31,8 @@ def linear(bottom, top, outputs=3, options="", **named):
 
 
 def conv(bottom, top, outputs=4, geometry="kernel_size: 3", options="", **named):
-    param = f'convolution_param {{ num_output: {outputs} {geometry} weight_filler {{ type: "xavier" }} }}'
+    filler = 'weight_filler { type: "xavier" }'
+    param = f"convolution_param {{ num_output: {outputs} {geometry} {filler} }}"
     return layer("Convolution", bottom, top, f"{param} {options}", **named)
 
 

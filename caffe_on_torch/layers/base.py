@@ -74,6 +74,8 @@ class Layer(nn.Module):
     is_input: ClassVar[bool] = False
     # The shapes of the tops depend on values, so `top_shapes` is only a first guess.
     shapes_vary: bool = False
+    # `forward` reads values on the host or changes Python state, which a CUDA graph would miss.
+    needs_host: bool = False
     caffe_buffers = Buffers()
 
     def __init__(self, spec: Message, stream: RandomStream) -> None:

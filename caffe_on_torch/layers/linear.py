@@ -40,9 +40,11 @@ class InnerProduct(Layer):
             )
         return [(*bottom[:axis], self.num_output)]
 
+    def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        return x.flatten(self.axis), self.weight.T if self.transpose else self.weight, self.bias
+
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.T if self.transpose else self.weight
-        return F.linear(x.flatten(self.axis), weight, self.bias)
+        return F.linear(*self.operands(x))
 
 
 def operand_shape(bottom: Shape, axis: int, num_axes: int) -> Shape:

@@ -36,6 +36,11 @@ class Node:
         unchanged = self.layers and self.op == self.layers[0].forward
         return self.layers[0] if unchanged else None
 
+    @property
+    def is_source(self) -> bool:
+        """A data layer: its tops depend on nothing else in the net."""
+        return not self.bottoms and not self.layers[0].blobs
+
 
 @dataclass(frozen=True)
 class Graph:

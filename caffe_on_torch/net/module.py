@@ -11,7 +11,7 @@ from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.net.graph import Graph
 from caffe_on_torch.net.passes import tune
-from caffe_on_torch.net.program import Program
+from caffe_on_torch.net.program import Program, Step
 from caffe_on_torch.proto.stored import Shape
 
 
@@ -30,6 +30,10 @@ class GraphModule(nn.Module):
         # Follows .to() and .double(), even in a net without weights.
         self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
         self._tuned: dict[str, Program] = {}
+        self._sources = [Step(node) for node in graph.nodes if node.is_source]
+        self._replayable = all(
+            node.is_source or all(map(_only_launches_kernels, node.layers)) for node in graph.nodes
+        )
         self._keys: dict[Layer, str] = {}
         for layer in layers:
             # torch reserves dots, and a layer may be named like an attribute or another layer.
@@ -63,33 +67,47 @@ class GraphModule(nn.Module):
                 f"{len(inputs)} by position and {list(named)} by name."
             )
         tensors = map(self._as_input, (*inputs, *named.values()))
-        outputs, _ = self._run(dict(zip(given, tensors, strict=True)))
+        return self._outputs(dict(zip(given, tensors, strict=True)))
+
+    def _outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        outputs, _ = self._program().run(inputs, self._modules, {})
         return {name: top.contiguous() for name, top in outputs.items()}
 
-    def evaluate(self, inputs: Mapping[str, Tensor] | None = None) -> Evaluation:
-        """One pass as a solver makes it. Inputs that are not given are zeros, as in Caffe."""
+    def evaluate(
+        self,
+        inputs: Mapping[str, Tensor] | None = None,
+        fetched: Mapping[int, Tensor] | None = None,
+    ) -> Evaluation:
+        """One pass as a solver makes it. Inputs that are not given are zeros, as in Caffe.
+
+        The data layers run, unless `fetched` holds what `fetch` got from them.
+        """
         inputs = dict(inputs or {})
         for name, shape in self.input_shapes.items():
             if name not in inputs:
                 inputs[name] = self._anchor.new_zeros(shape)
-        outputs, losses = self._run(inputs)
+        outputs, losses = self._program().run(inputs, self._modules, fetched or {})
         return Evaluation(total_loss(losses, self._anchor), outputs)
+
+    def fetch(self) -> dict[int, Tensor]:
+        """Run only the data layers. Gives their tops by the index of the value."""
+        return {
+            value: top
+            for step in self._sources
+            for value, top in zip(step.node.tops, step(step.node.op, []), strict=True)
+        }
 
     def _as_input(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
             value = torch.from_numpy(np.array(value, order="C")).to(self.device)
-        keep = (
-            torch.is_autocast_enabled(self.device.type)
-            if value.is_floating_point() and not value.is_meta
-            else False
-        )
+        # Under autocast, a narrower float is the caller's choice.
+        narrow = value.dtype in (torch.float16, torch.bfloat16)
+        keep = narrow and torch.is_autocast_enabled(value.device.type)
         return value if keep else value.to(self._anchor.dtype)
 
-    def _run(
-        self, inputs: Mapping[str, Tensor]
-    ) -> tuple[dict[str, Tensor], list[tuple[Tensor, float]]]:
-        program = self._tuned_program() if self.runs_tuned() else self._plain
-        return program.run(inputs, self._modules)
+    def can_replay(self) -> bool:
+        """Whether a CUDA graph would do all that the layers do, the data layers apart."""
+        return self._replayable and self._anchor.is_cuda and self.runs_tuned()
 
     def runs_tuned(self) -> bool:
         """Whether nothing could tell the rewritten graph from the layers called one by one."""
@@ -115,7 +133,9 @@ class GraphModule(nn.Module):
                 return False
         return True
 
-    def _tuned_program(self) -> Program:
+    def _program(self) -> Program:
+        if not self.runs_tuned():
+            return self._plain
         kind = self.device.type
         if kind not in self._tuned:
             self._tuned[kind] = Program(tune(self.graph, kind))
@@ -134,6 +154,11 @@ class GraphModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tuned": {}}
+
+
+def _only_launches_kernels(layer: Layer) -> bool:
+    built_in = type(layer).__module__.startswith("caffe_on_torch.layers.")
+    return built_in and not (layer.shapes_vary or layer.needs_host)
 
 
 def total_loss(tops: list[tuple[Tensor, float]], like: Tensor) -> Tensor:

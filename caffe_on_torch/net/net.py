@@ -2,16 +2,13 @@
 
 import copy
 
-import torch
-from torch import Tensor
-
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.net import weights
+from caffe_on_torch.net.frozen import FrozenNet
 from caffe_on_torch.net.graph import Graph
 from caffe_on_torch.net.module import GraphModule
 from caffe_on_torch.net.params import Learnable
-from caffe_on_torch.net.passes import freeze
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.schema import Message
 
@@ -55,25 +52,8 @@ class Net(GraphModule):
             weights.check_unchanged(layer, self._modules[key], path)
         weights.save(self.name, self.layers, self.learnables, path, with_diff)
 
-    def freeze(self) -> "FrozenNet":
+    def freeze(self) -> FrozenNet:
         """An inference-only copy with BatchNorm folded into convolutions: the fastest path."""
         for layer, key in self._keys.items():
             weights.check_unchanged(layer, self._modules[key], self.source)
-        net = copy.deepcopy(self).eval().requires_grad_(False)
-        graph = freeze(net.graph, net.device.type)
-        layers = [layer for node in graph.nodes for layer in node.layers]
-        frozen = FrozenNet(net.source, graph, layers)
-        frozen._anchor = net._anchor
-        return frozen.eval()
-
-
-class FrozenNet(GraphModule):
-    """What `Net.freeze` returns. It is called like a Net, and records no gradients."""
-
-    def forward(self, /, *inputs: object, **named: object) -> dict[str, Tensor]:
-        with torch.no_grad():
-            return super().forward(*inputs, **named)
-
-    def train(self, mode: bool = True) -> "FrozenNet":
-        super().train(False)
-        return self
+        return FrozenNet(copy.deepcopy(self))

@@ -79,9 +79,12 @@ class Program:
         self._steps.reverse()
 
     def run(
-        self, inputs: Mapping[str, Tensor], modules: Mapping[str, Any]
+        self,
+        inputs: Mapping[str, Tensor],
+        modules: Mapping[str, Any],
+        fetched: Mapping[int, Tensor],
     ) -> tuple[dict[str, Tensor], list[tuple[Tensor, float]]]:
-        """The outputs by name, and the tops that have a loss weight."""
+        """The outputs by name, and the tops with a loss weight. `fetched` stands in for sources."""
         graph = self.graph
         values: list[Any] = [None] * len(graph.values)
         for name, value in graph.inputs.items():
@@ -89,7 +92,10 @@ class Program:
         for step, key, finished in self._steps:
             node = step.node
             op = node.op if key is None else modules[key]
-            tops = step(op, [values[value] for value in node.bottoms])
+            if fetched and not node.bottoms and node.tops[0] in fetched:
+                tops: Sequence[Tensor] = [fetched[value] for value in node.tops]
+            else:
+                tops = step(op, [values[value] for value in node.bottoms])
             for value, top in zip(node.tops, tops, strict=True):
                 values[value] = top
             for value in finished:

@@ -60,6 +60,11 @@ class CaffeOptimizer(Optimizer):
         """Advance the history and return u. `gradients` are copies, free to overwrite."""
         raise NotImplementedError
 
+    def can_replay(self) -> bool:
+        """Whether a step is device work alone, so that a CUDA graph can stand in for it."""
+        built_in = type(self).__module__.startswith("caffe_on_torch.solvers.")
+        return built_in and not (self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks)
+
     def history(self, parameter: Tensor) -> list[Tensor]:
         state = self.state[parameter]
         if not state:

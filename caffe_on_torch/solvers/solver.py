@@ -11,13 +11,12 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from caffe_on_torch.devices import choose_device
+from caffe_on_torch.devices import choose_device, working_on
 from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.net import weights
 from caffe_on_torch.net.module import Evaluation
 from caffe_on_torch.net.passes import arrange_weights
-from caffe_on_torch.precision import true_float32
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.text import Origin, format_prototxt, read_prototxt
@@ -27,6 +26,7 @@ from caffe_on_torch.solvers import scores, snapshots
 from caffe_on_torch.solvers.nets import build_nets
 from caffe_on_torch.solvers.optimizer import SOLVERS
 from caffe_on_torch.solvers.rates import Schedule
+from caffe_on_torch.solvers.replayed import ReplayedUpdate
 from caffe_on_torch.solvers.update import Update, make_optimizer
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,8 @@ class Solver:
         self._shared = [weights.pair_up(net.layers, self.net.layers) for net in self.test_nets]
         with located(origin.name):
             self.optimizer = make_optimizer(self.net, param)
-        self._update = Update(self.net, self.optimizer, param)
+        kind = ReplayedUpdate if self.device.type == "cuda" else Update
+        self._update = kind(self.net, self.optimizer, param)
         log.info("Solver scaffolding done.")
 
         self.iter = 0
@@ -133,7 +134,7 @@ class Solver:
         self._losses.clear()
         self._stopped = False
         self._last_display = (self.iter, time.perf_counter())
-        with true_float32() if self.device.type == "cuda" else nullcontext():
+        with working_on(self.device):
             for _ in range(iterations):
                 if self._due(param.test_interval) and (self.iter or param.test_initialization):
                     self.test_all()

@@ -1,5 +1,6 @@
 """The arithmetic of one iteration: forward and backward passes, clipping, and the update."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,14 +41,14 @@ class Update:
         self.norm: Tensor | None = None  # of the last gradients, before clipping
         self._zeros: dict[int, Tensor] = {}
 
-    def compute_gradients(self) -> Evaluation:
+    def compute_gradients(self, batches: Sequence[dict[int, Tensor]] | None = None) -> Evaluation:
         """Sum the gradients of iter_size passes. Gives their mean loss and the last outputs."""
         for tensor in self.tensors:
             tensor.grad = None
         losses = []
-        for _ in range(self.param.iter_size):
+        for fetched in batches or [{}] * self.param.iter_size:
             with torch.enable_grad():
-                loss, outputs = self.net.evaluate()
+                loss, outputs = self.net.evaluate(fetched=fetched)
             if loss.requires_grad:
                 loss.backward()
             losses.append(loss.detach())

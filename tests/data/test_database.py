@@ -40,11 +40,9 @@ def batches(net, count):
 @pytest.fixture
 def assert_batches_match_caffe(caffe, device):
     def check(prototxt, phase="TRAIN"):
-        expected = caffe("nets.batches", prototxt=prototxt, phase=phase, seed=11, count=4)[
-            "batches"
-        ]
-        expected = [dict(sorted(batch.items())) for batch in expected]
-        assert_close(batches(build(prototxt, phase, seed=11).to(device), 4), expected, 0)
+        expected = caffe("nets.batches", prototxt=prototxt, phase=phase, seed=11, count=4)
+        net = build(prototxt, phase, seed=11).to(device)
+        assert_close(batches(net, 4), expected["batches"], 0)
 
     return check
 

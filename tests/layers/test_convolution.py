@@ -25,7 +25,8 @@ CASES = {
     "one_spatial_axis": ("kernel_size: 3 stride: 2 pad: 1", (2, 4, 9)),
     "three_spatial_axes": ("kernel_size: [2, 3, 1] stride: [1, 2, 2] pad: 1", (2, 2, 4, 5, 3)),
     "four_spatial_axes": (
-        "kernel_size: [2, 3, 1, 2] stride: [2, 1, 1, 2] pad: [1, 0, 0, 1] dilation: [2, 1, 1, 1] group: 2",
+        "kernel_size: [2, 3, 1, 2] stride: [2, 1, 1, 2] pad: [1, 0, 0, 1] "
+        "dilation: [2, 1, 1, 1] group: 2",
         (2, 4, 5, 4, 2, 3),
     ),
     "two_batch_axes": ("kernel_size: 2 axis: 2", (2, 3, 2, 4, 5)),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from caffe_on_torch.layers.normalisation import LRN
 from caffe_on_torch.net.graph import Graph
+from caffe_on_torch.net.passes.products import linear
 
 # The product's cost grows with the square of the channels.
 _MOST_CHANNELS = 1024
@@ -42,7 +43,7 @@ class _BandedLRN:
 
 def _across_channels(band: Tensor, x: Tensor) -> Tensor:
     if x.is_contiguous(memory_format=torch.channels_last):
-        return (x.permute(0, 2, 3, 1) @ band).permute(0, 3, 1, 2)
+        return linear(x.permute(0, 2, 3, 1), band).permute(0, 3, 1, 2)
     return (band @ x.flatten(2)).view(x.shape)
 
 

@@ -1,7 +1,8 @@
 import caffe
 import numpy as np
-from jobs import read, text_file
 from packing import seeded, seeded_blob
+
+from jobs import read, text_file
 
 
 def build(prototxt, phase, seed=None, **options):
@@ -84,5 +85,5 @@ def loaded(prototxt, path):
 
 def batches(prototxt, phase, seed, count):
     net = build(prototxt, phase, seed)
-    tops = [{name: np.array(top) for name, top in net.forward().items()} for _ in range(count)]
+    tops = [{k: np.array(top) for k, top in sorted(net.forward().items())} for _ in range(count)]
     return {"types": sorted({layer.type for layer in net.layers}), "batches": tops}

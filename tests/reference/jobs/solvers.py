@@ -1,4 +1,5 @@
 import caffe
+
 from jobs import read, text_file, tool
 from jobs.nets import weights
 

@@ -1,0 +1,53 @@
+"""The inference-only form of a net."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from caffe_on_torch.devices import working_on
+from caffe_on_torch.net.module import GraphModule
+from caffe_on_torch.net.passes import freeze
+from caffe_on_torch.net.replay import Replay
+
+# A replay reuses its buffers, so calls from several threads take turns.
+_replaying = threading.Lock()
+
+
+class FrozenNet(GraphModule):
+    """What `Net.freeze` returns. It is called like a Net, and records no gradients."""
+
+    def __init__(self, net: GraphModule) -> None:
+        """Takes over the layers of `net`."""
+        net.eval().requires_grad_(False)
+        graph = freeze(net.graph, net.device.type)
+        super().__init__(net.source, graph, [x for node in graph.nodes for x in node.layers])
+        self._anchor = net._anchor
+        self._replay: Replay[dict[str, Tensor]] = Replay()
+        self.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._replay = Replay()  # the weights are about to move
+        return super()._apply(fn, recurse)
+
+    def _outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        def run(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+            return GraphModule._outputs(self, dict(zip(inputs, tensors, strict=True)))
+
+        tensors = list(inputs.values())
+        with torch.no_grad():
+            if self._sources or not self.can_replay() or not _on_default_stream(self.device):
+                return run(tensors)
+            with _replaying, working_on(self.device):
+                key = (*inputs, torch.is_inference_mode_enabled())
+                return {name: top.clone() for name, top in self._replay(run, tensors, key).items()}
+
+
+def _on_default_stream(device: torch.device) -> bool:
+    """On another, the caller may be capturing a graph, or running calls side by side."""
+    return torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
