@@ -11,6 +11,7 @@ from tests import parity
 from tests.compare import assert_close
 from tests.real_caffe import RECORDINGS, TESTS, LiveCaffe, Recording, fingerprint
 
+pytest.register_assert_rewrite("tests.project")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

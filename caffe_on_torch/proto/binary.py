@@ -49,7 +49,8 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
     def array(single: int, double: int) -> Floats:
         kind = np.dtype("<f8" if double in values else "<f4")
         payload = values.get(double, values.get(single, b""))
-        valid = len(shape) <= 32 and all(0 <= size <= SIZE_LIMIT for size in shape)
+        valid = len(shape) <= 32 and min(shape, default=0) >= 0
+        valid = valid and math.prod(max(size, 1) for size in shape) <= SIZE_LIMIT
         if not valid or len(payload) != math.prod(shape) * kind.itemsize:
             count = len(payload) // kind.itemsize
             raise DecodeError(f"a blob of shape {shape[:33]} holds {count} values")

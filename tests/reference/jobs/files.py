@@ -1,3 +1,6 @@
+from caffe.proto import caffe_pb2
+from describe import describe_schema
+
 from jobs import read, text_file, tool
 
 
@@ -10,3 +13,7 @@ def upgrade(kind, text):
 def image_mean(database):
     tool("compute_image_mean", database, "mean_by_caffe")
     return read("mean_by_caffe")
+
+
+def schema():
+    return describe_schema(caffe_pb2.DESCRIPTOR)

@@ -18,9 +18,12 @@ def train(solver, steps, restore=None, snapshot=None):
     return answer
 
 
-def command(arguments):
-    """The messages that `caffe` logs, without their prefixes."""
+def command(arguments, depends_on=None):
+    """The messages that `caffe` logs. `depends_on` makes a recording expire with its files."""
     status, log = tool("caffe", *arguments)
     if status:
         raise RuntimeError(log)
-    return [line.split("] ", 1)[1] for line in log.splitlines() if "] " in line]
+    messages = [line.split("] ", 1)[1] for line in log.splitlines() if "] " in line]
+    # Its threads say the first two at any moment; it repeats the third at each test.
+    chatter = ("Restarting data prefetching", "Waiting for data", "Ignoring source layer")
+    return [message for message in messages if not message.startswith(chatter)]
