@@ -100,7 +100,8 @@ def test_outputs_and_gradients(name, stored_statistics, zoo, live_caffe):
         # Then float32 must be the cause: with Caffe's ties, exact arithmetic agrees with Caffe.
         hook = partial(break_ties_as_caffe_did, theirs["blobs"])
         exact = our_pass(param, inputs, torch.float64)[1]
-        report += f"; against float64, ours {worst(diffs, exact):.1e} and Caffe's {worst(theirs['diffs'], exact):.1e}"
+        ours, caffes = worst(diffs, exact), worst(theirs["diffs"], exact)
+        report += f"; against float64, ours {ours:.1e} and Caffe's {caffes:.1e}"
         diffs = our_pass(param, inputs, torch.float64, hook)[1]
         report += f"; with Caffe's ties {worst(diffs, theirs['diffs']):.1e}"
     print(report)

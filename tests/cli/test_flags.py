@@ -1,0 +1,51 @@
+from pathlib import Path
+
+import click
+import pytest
+from caffe_on_torch.cli import flags
+from caffe_on_torch.cli.main import cot
+
+
+def parsed(line):
+    name, *arguments = flags.respell(line.split())
+    return name, cot.commands[name].make_context(name, arguments).params
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train -solver a=b -level -1",
+        "train --solver a=b --level -1",
+        "train -solver=a=b --level=-1",
+        "--solver a=b -level -1 train",
+        "-level 5 -solver a=b train -level=-1",
+        "train -solver a=b -level -1 -iterations 3 -model unused -phase TEST",
+        "train -logtostderr -noalsologtostderr --colorlogtostderr=1 -v 2 -solver a=b -level -1",
+        "--flagfile=flags train",
+    ],
+)
+def test_every_spelling_means_the_same(line):
+    Path("flags").write_bytes(b"\xef\xbb\xbf# flags\r\n\r\n  --solver=a=b\r\n-level=-1\r\n")
+    name, given = parsed(line)
+    assert (name, given["solver"], given["level"]) == ("train", "a=b", -1)
+    assert "model" not in given
+
+
+def test_a_value_may_look_like_a_command():
+    assert parsed("-stage train test -model time")[1]["stage"] == "train"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train -solver", "needs a value"),
+        ("train -sol x", "unknown flag '-sol'"),
+        ("train -flagfile absent", "absent: cannot be read"),
+        ("train -flagfile flags", "includes itself"),
+        ("train -sigint_effect explode", "is not one of"),
+    ],
+)
+def test_bad_flags_are_named(line, message):
+    Path("flags").write_text("--flagfile=flags")
+    with pytest.raises(click.UsageError, match=message):
+        parsed(line)
