@@ -51,6 +51,7 @@ class CaffeOptimizer(Optimizer):
             "regularization_type": regularization_type,
             "lr_mult": 1.0,
             "decay_mult": 1.0,
+            "iteration": 0,  # of `step`, when no solver is counting
         }
         super().__init__(params, defaults | options)
 
@@ -59,6 +60,13 @@ class CaffeOptimizer(Optimizer):
     ) -> list[Tensor]:
         """Advance the history and return u. `gradients` are copies, free to overwrite."""
         raise NotImplementedError
+
+    def effective_rate(self, rate: Any, iteration: int, group: Group | None = None) -> Any:
+        """The rate that `updates` gets. Only here may a rule depend on the iteration.
+
+        A solver calls this on the host, so a step that is replayed on a GPU still follows it.
+        """
+        return rate
 
     def can_replay(self) -> bool:
         """Whether a step is device work alone, so that a CUDA graph can stand in for it."""
@@ -71,17 +79,32 @@ class CaffeOptimizer(Optimizer):
             state.update({name: torch.zeros_like(parameter) for name in self.history_names})
         return [state[name] for name in self.history_names]
 
-    def step(self, closure: Callable[[], Any] | None = None, *, keep_updates: bool = False) -> Any:
-        """With `keep_updates`, each `grad` is left holding u, as a blob's diff is in Caffe."""
+    def step(
+        self,
+        closure: Callable[[], Any] | None = None,
+        *,
+        keep_updates: bool = False,
+        lr_is_effective: bool = False,
+    ) -> Any:
+        """With `keep_updates`, each `grad` is left holding u, as a blob's diff is in Caffe.
+
+        A solver has its own iteration count, so it passes `lr` through `effective_rate` itself.
+        """
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
             for group in self.param_groups:
+                rate = group["lr"]
+                if not lr_is_effective:
+                    rate = self.effective_rate(rate, group["iteration"], group)
+                    group["iteration"] += 1
                 if parameters := [p for p in group["params"] if p.grad is not None]:
-                    self._step_group(group, parameters, keep_updates)
+                    self._step_group(group, rate * group["lr_mult"], parameters, keep_updates)
         return loss
 
-    def _step_group(self, group: Group, parameters: list[Tensor], keep_updates: bool) -> None:
+    def _step_group(
+        self, group: Group, rate: Any, parameters: list[Tensor], keep_updates: bool
+    ) -> None:
         gradients: list[Any] = [parameter.grad for parameter in parameters]
         history = map(list, zip(*map(self.history, parameters), strict=True))
         decay = group["weight_decay"] * group["decay_mult"]
@@ -91,7 +114,7 @@ class CaffeOptimizer(Optimizer):
             is_l2 = group["regularization_type"] == "L2"
             pull = parameters if is_l2 else torch._foreach_sign(parameters)
             regularised = torch._foreach_add(gradients, pull, alpha=decay)
-        updates = self.updates(group, group["lr"] * group["lr_mult"], list(regularised), *history)
+        updates = self.updates(group, rate, list(regularised), *history)
         torch._foreach_sub_(parameters, updates)
         if keep_updates:
             torch._foreach_copy_(gradients, updates)
