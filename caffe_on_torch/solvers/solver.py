@@ -154,7 +154,7 @@ class Solver:
         rate = self.schedule.rate(self.iter)
         if display:
             log.info(f"Iteration {self.iter}, lr = {rate:g}")
-        self._update.apply(rate)
+        self._update.apply(self.optimizer.effective_rate(rate, self.iter))
         if self._update.norm is not None and (display or self.device.type == "cpu"):
             norm, limit = self._update.norm.item(), self.param.clip_gradients
             if norm > limit:

@@ -75,4 +75,4 @@ class Update:
                 tensor.grad = self._zeros[index]
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        self.optimizer.step(keep_updates=param.snapshot_diff)
+        self.optimizer.step(keep_updates=param.snapshot_diff, lr_is_effective=True)
