@@ -72,10 +72,11 @@ def _match_file(
     layers: Sequence[Layer], path: StrPath, filled: set[int]
 ) -> list[tuple[Tensor, StoredBlob]]:
     """Each blob of the file with its target. Adds the ids of the targets' storage to `filled`."""
-    waiting, names = _by_name(layers), {layer.spec.name for layer in layers}
+    waiting, names = _by_name(layers), {layer.spec.name: i for i, layer in enumerate(layers)}
     stored_layers = snapshots.read_weights(path)
     copies: list[tuple[Tensor, StoredBlob]] = []
-    for stored in stored_layers:
+    # HDF5 lists layers by name, but the owner of a shared blob must come before its borrowers.
+    for stored in sorted(stored_layers, key=lambda stored: names.get(stored.name, -1)):
         if stored.name not in names:
             log.info(f"Ignoring source layer {stored.name}")
         elif stored.blobs and stored.name not in waiting:
