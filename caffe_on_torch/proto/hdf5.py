@@ -4,7 +4,7 @@ Writing goes through h5py's low-level API, in Caffe's order, to get Caffe's byte
 """
 
 import os
-from collections import Counter
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +17,12 @@ from caffe_on_torch.errors import WeightsError
 from caffe_on_torch.files import StrPath, reading, replacing
 from caffe_on_torch.proto.stored import SavedLayer, SolverState, StoredBlob, StoredLayer
 
+# No part is empty or a dot, and none after the first is a number, as a blob's name is.
+_PATH = re.compile(r"(?!\.(/|$))[^/\0]+(/(?!(\.|[0-9]+)(/|$))[^/\0]+)*")
+# Caffe cannot save a layer whose name repeats or is not a path. Here it goes under this prefix, by
+# its position, with its name in an attribute.
+_RENAMED = "numbered_"
+
 
 def read_weights(path: StrPath) -> list[StoredLayer]:
     layers: list[StoredLayer] = []
@@ -24,42 +30,43 @@ def read_weights(path: StrPath) -> list[StoredLayer]:
     def visit(name: str, group: Any) -> None:
         if not isinstance(group, h5py.Group):
             return
-        # A name with slashes, such as inception_3a/1x1, is a path of groups.
-        blobs = {int(key): item for key, item in group.items() if isinstance(item, h5py.Dataset)}
+        blobs = {key: item for key, item in group.items() if isinstance(item, h5py.Dataset)}
+        if not all(re.fullmatch("0|[1-9][0-9]{0,2}", key) for key in blobs):
+            raise ValueError(f"the blobs of layer {name!r} are not numbered but {list(blobs)[:5]}")
         if blobs or not len(group):
-            if not all(0 <= index < 1000 for index in blobs):
-                raise ValueError(f"layer {name!r} has blobs numbered {sorted(blobs)}")
-            indices = range(max(blobs, default=-1) + 1)
-            layers.append(
-                StoredLayer(name, [_blob(blobs[i]) if i in blobs else None for i in indices])
-            )
+            keys = map(str, range(max(map(int, blobs), default=-1) + 1))
+            stored = [_blob(blobs[key]) if key in blobs else None for key in keys]
+            layers.append(StoredLayer(group.attrs.get("name", name), stored))
 
     with _opened(path, "Caffe weights", "data") as file:
-        file["data"].visititems(visit)
+        for section in filter(file.__contains__, ("data", _RENAMED + "data")):
+            file[section].visititems(visit)
     return layers
 
 
 def write_weights(path: StrPath, layers: list[SavedLayer], with_diff: bool) -> None:
-    names = Counter(layer.spec.name for layer in layers if layer.blobs)
-    for name, count in names.items():
-        if count > 1 or {"", "."} & set(name.split("/")):
-            raise WeightsError(
-                f"{path}: HDF5 files find layers by name, and {name!r} is "
-                f"{'used more than once' if count > 1 else 'not a valid HDF5 path'}. "
-                "Rename the layer, or save as binary proto."
-            )
     with _created(path) as file:
-        data = _group(file, "data")
-        diff = _group(file, "diff") if with_diff else None
-        for layer in layers:
-            data_group = _group(data, layer.spec.name)
-            diff_group = _group(diff, layer.spec.name) if diff else None
+        sections = ["data", "diff"] if with_diff else ["data"]
+        for section in sections:
+            _group(file, section)
+        names: set[str] = set()
+        for number, layer in enumerate(layers):
+            name = layer.spec.name
+            # A name with slashes, such as inception_3a/1x1, is a path of groups.
+            is_path = name not in names and _PATH.fullmatch(name)
+            names.add(name)
+            groups = [
+                _group(file, f"{section}/{name}" if is_path else f"{_RENAMED}{section}/{number:09}")
+                for section in sections
+            ]
+            if not is_path:
+                h5py.Group(groups[0]).attrs["name"] = name
             for index, (blob, owned) in enumerate(zip(layer.blobs, layer.owned, strict=True)):
                 if owned:
-                    _write(data_group, str(index), blob.data)
-                if diff_group:
-                    _write(diff_group, str(index), blob.diff)
-            del data_group, diff_group  # closes them
+                    _write(groups[0], str(index), blob.data)
+                if with_diff:
+                    _write(groups[1], str(index), blob.diff)
+            groups.clear()  # closes them
 
 
 def read_solver_state(path: StrPath) -> SolverState:
@@ -67,6 +74,8 @@ def read_solver_state(path: StrPath) -> SolverState:
         history = [_blob(file["history"][str(i)]) for i in range(len(file["history"]))]
         learned_net = file["learned_net"].asstr("utf-8")[()] if "learned_net" in file else None
         iteration, step = (int(file[name][...].item()) for name in ("iter", "current_step"))
+        if iteration < 0:
+            raise ValueError(f"its iteration is {iteration}")
     return SolverState(iteration, learned_net, history, step)
 
 
@@ -115,10 +124,7 @@ def _created(path: StrPath) -> Iterator[Any]:
 
 def _group(parent: Any, name: str) -> Any:
     for part in name.encode().split(b"/"):
-        if part:
-            parent = (
-                h5g.open(parent, part) if parent.links.exists(part) else h5g.create(parent, part)
-            )
+        parent = h5g.open(parent, part) if parent.links.exists(part) else h5g.create(parent, part)
     return parent
 
 
