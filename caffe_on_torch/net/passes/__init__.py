@@ -7,6 +7,7 @@ from caffe_on_torch.net.passes.layout import lay_out_weights, use_channels_last
 from caffe_on_torch.net.passes.lrn import band_lrn
 from caffe_on_torch.net.passes.normalisation import fold_for_good, fuse_batch_norm
 from caffe_on_torch.net.passes.products import use_onednn_products
+from caffe_on_torch.net.passes.recurrent import scan_by_hand
 from caffe_on_torch.net.passes.relu import pool_before_relu, relu_in_place
 from caffe_on_torch.net.passes.splits import drop_splits
 
@@ -16,8 +17,8 @@ Pass = Callable[[Graph], Graph]
 ACROSS_LAYERS: list[Pass] = [drop_splits, fuse_batch_norm, pool_before_relu, relu_in_place]
 # These give one node a faster kernel on a kind of device, so every blob is still there:
 WITHIN_A_LAYER: dict[str, list[Pass]] = {
-    "cpu": [band_lrn, use_onednn_products, use_channels_last],
-    "cuda": [band_lrn],
+    "cpu": [band_lrn, scan_by_hand, use_onednn_products, use_channels_last],
+    "cuda": [band_lrn, scan_by_hand],
 }
 
 
