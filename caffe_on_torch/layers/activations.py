@@ -6,7 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from caffe_on_torch.errors import DefinitionError
-from caffe_on_torch.layers.base import Buffers, Layer, canonical_axis, register_layer
+from caffe_on_torch.layers.base import Buffers, Layer, Reads, canonical_axis, register_layer
+from caffe_on_torch.layers.fillers import constant
 from caffe_on_torch.proto.stored import Shape
 
 
@@ -22,6 +23,123 @@ class ReLU(Layer):
 
     def forward(self, x: Tensor, in_place: bool = False) -> Tensor:
         return F.leaky_relu(x, self.slope, in_place) if self.slope else F.relu(x, in_place)
+
+
+@register_layer("PReLU")
+class PReLU(Layer):
+    """y = max(x, 0) + a * min(x, 0), with a learned slope a for each channel, or for all."""
+
+    def setup(self, *bottoms: Shape) -> None:
+        param = self.spec.prelu_param
+        # A shared slope has no axes in Caffe; torch's shape, (1,), would change a snapshot's bytes.
+        shape = () if param.channel_shared else bottoms[0][1:2]
+        filler = param.filler if param.HasField("filler") else constant(0.25)
+        self.weight = self.add_blob(shape, filler)
+        # In place, Caffe keeps a copy of the bottom.
+        reads: Reads = () if self.in_place else ("bottom",)
+        self.caffe_buffers = Buffers(works_in_place=True, backward_reads=reads)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        (bottom,) = bottoms
+        if len(bottom) < 2 or self.weight.shape not in ((), bottom[1:2]):
+            raise DefinitionError(
+                f"the bottom has shape {list(bottom)}; this layer needs a batch axis and then "
+                f"channels to match its slopes, {list(self.weight.shape)}."
+            )
+        return [bottom]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.prelu(x, self.weight.reshape(-1))
+
+
+@register_layer("ELU")
+class ELU(Layer):
+    """y = x where x > 0, and alpha * (exp(x) - 1) elsewhere."""
+
+    def setup(self, *bottoms: Shape) -> None:
+        self.alpha = self.spec.elu_param.alpha
+        self.caffe_buffers = Buffers(
+            works_in_place=True,
+            backward_reads=("sign of bottom", "top"),
+            keeps_sign=self.alpha >= 0,
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.elu(x, self.alpha)
+
+
+@register_layer("Sigmoid")
+class Sigmoid(Layer):
+    """y = 1 / (1 + exp(-x))."""
+
+    caffe_buffers = Buffers(works_in_place=True, backward_reads=("top",))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
+
+@register_layer("TanH")
+class TanH(Layer):
+    """y = tanh(x)."""
+
+    caffe_buffers = Buffers(works_in_place=True, backward_reads=("top",), keeps_sign=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.tanh()
+
+
+@register_layer("BNLL")
+class BNLL(Layer):
+    """y = log(1 + exp(x))."""
+
+    caffe_buffers = Buffers(works_in_place=True, backward_reads=("bottom",))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.softplus(x)
+
+
+@register_layer("Swish")
+class Swish(Layer):
+    """y = x * sigmoid(beta * x), where beta is not learned."""
+
+    caffe_buffers = Buffers(works_in_place=True, backward_reads=("top",), keeps_sign=True)
+
+    def setup(self, *bottoms: Shape) -> None:
+        self.beta = self.spec.swish_param.beta
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(x) if self.beta == 1 else x * (x * self.beta).sigmoid()
+
+
+@register_layer("Clip")
+class Clip(Layer):
+    """Limits x to [min, max]. The gradient passes at the limits too."""
+
+    caffe_buffers = Buffers(works_in_place=True, backward_reads=("bottom",))
+
+    def setup(self, *bottoms: Shape) -> None:
+        self.min, self.max = self.spec.clip_param.min, self.spec.clip_param.max
+        if not self.spec.HasField("clip_param") or not self.min <= self.max:
+            raise DefinitionError(
+                f"min is {self.min:g} and max {self.max:g}. Give a clip_param with min <= max."
+            )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.clamp(self.min, self.max)
+
+
+@register_layer("Threshold")
+class Threshold(Layer):
+    """y = 1 where x > threshold, and 0 elsewhere."""
+
+    label_bottoms = (0,)
+    caffe_buffers = Buffers(works_in_place=True)
+
+    def setup(self, *bottoms: Shape) -> None:
+        self.threshold = self.spec.threshold_param.threshold
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x > self.threshold).to(x.dtype)
 
 
 @register_layer("Dropout")

@@ -43,6 +43,9 @@ def check_shape(shape: Shape) -> Shape:
     return tuple(shape)
 
 
+Reads = tuple[Literal["bottom", "sign of bottom", "top"], ...]
+
+
 @dataclass(frozen=True)
 class Buffers:
     """How Caffe's own code for a layer treats its buffers, where that shows in results."""
@@ -52,7 +55,7 @@ class Buffers:
     # With top == bottom, Caffe's forward pass still gives the right values.
     works_in_place: bool = False
     # What Caffe's backward pass reads, and so gets wrong once it is overwritten.
-    backward_reads: tuple[Literal["bottom", "sign of bottom", "top"], ...] = ()
+    backward_reads: Reads = ()
     # Running in place leaves the sign of every value whose gradient matters.
     keeps_sign: bool = False
 
@@ -67,7 +70,7 @@ class Layer(nn.Module):
     num_bottoms: ClassVar[int | range] = 1
     num_tops: ClassVar[int | range] = 1
     # Bottoms that never get a gradient, even under force_backward.
-    label_bottoms: ClassVar[tuple[int, ...]] = ()
+    label_bottoms: tuple[int, ...] = ()
     # The first top has loss weight 1 unless the prototxt says otherwise, and may go unnamed.
     is_loss: ClassVar[bool] = False
     # The caller supplies the tops.
@@ -139,6 +142,11 @@ class Layer(nn.Module):
     def blobs(self) -> list[Tensor]:
         """The layer's parameters and statistics, in Caffe's order and shapes."""
         return [getattr(self, name) for name in self._blob_names]
+
+    @property
+    def in_place(self) -> bool:
+        """Whether the prototxt gives the first top the name of the first bottom."""
+        return bool(self.spec.top) and self.spec.top[:1] == self.spec.bottom[:1]
 
     def storage(self, index: int) -> Tensor:
         """The tensor behind a blob: the same object in all layers that share it."""

@@ -1,7 +1,7 @@
-"""Convolution over any number of spatial axes."""
+"""Convolution, its transpose and Im2col, over any number of spatial axes."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,24 +14,78 @@ from caffe_on_torch.precision import cudnn_may_round, true_float32
 from caffe_on_torch.proto.stored import Shape
 
 
-@register_layer("Convolution")
-class Convolution(Layer):
-    """Axes before `axis` are batch, and those after it spatial. Each bottom gives one top."""
-
-    num_bottoms = num_tops = at_least(1)
-    caffe_buffers = Buffers(backward_reads=("bottom",))
+class _Sliding(Layer):
+    """Axes before `axis` are batch, and a kernel slides over those after it."""
 
     def setup(self, *bottoms: Shape) -> None:
         param = self.spec.convolution_param
         self.axis = canonical_axis(param.axis, bottoms[0])
-        self.channels = bottoms[0][self.axis]
-        self.num_output, self.group = param.num_output, param.group
         axes = len(bottoms[0]) - self.axis - 1
         self.kernel = per_axis(param, "kernel_size", axes, 0)
         self.stride = per_axis(param, "stride", axes, 1)
         self.pad = per_axis(param, "pad", axes, 0)
         self.dilation = per_axis(param, "dilation", axes, 1)
         self.extent = _extent(self.kernel, self.dilation)
+
+    def _output_size(self, size: int, extent: int, stride: int, pad: int) -> int:
+        return int((size + 2 * pad - extent) / stride) + 1
+
+    def _top_shape(self, bottom: Shape, channels: int) -> Shape:
+        sizes = bottom[self.axis + 1 :]
+        spatial = list(map(self._output_size, sizes, self.extent, self.stride, self.pad))
+        if min(spatial, default=1) < 1:
+            raise DefinitionError(
+                f"the bottom, {list(bottom)}, is too small for a kernel that spans "
+                f"{list(self.extent)} with pad {list(self.pad)}. Use a larger input, or change pad."
+            )
+        return (*bottom[: self.axis], channels, *spatial)
+
+    def _lengthened(self, x: Tensor) -> Tensor:
+        # Caffe's output size rounds toward zero, so an input that is a little too small gives
+        # one output, as if it went on with zeros (conv_layer.cpp).
+        sizes = zip(x.shape[x.ndim - len(self.pad) :], self.pad, self.extent, strict=True)
+        short = [extent - size - 2 * pad for size, pad, extent in sizes]
+        if not torch.compiler.is_exporting() and max(short, default=0) > 0:
+            return _pad(x, [(0, max(missing, 0)) for missing in short])
+        return x
+
+
+@register_layer("Im2col")
+class Im2col(_Sliding):
+    """Lays the values under each position of a kernel out along the channel axis."""
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        (bottom,) = bottoms
+        if len(bottom) != self.axis + 1 + len(self.kernel):
+            raise DefinitionError(
+                f"the bottom has shape {list(bottom)}, but the kernel needs "
+                f"{len(self.kernel)} axes after axis {self.axis}."
+            )
+        return [self._top_shape(bottom, bottom[self.axis] * math.prod(self.kernel))]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = _pad(self._lengthened(x), [(pad, pad) for pad in self.pad])
+        for done, (extent, stride, step) in enumerate(
+            zip(self.extent, self.stride, self.dilation, strict=True)
+        ):
+            axis = self.axis + 1 + done
+            x = x.unfold(axis, extent, stride)[..., ::step].movedim(-1, self.axis + 1)
+            x = x.flatten(self.axis, self.axis + 1)
+        return x
+
+
+class _Filtering(_Sliding):
+    """Each bottom gives one top, through the same weights."""
+
+    num_bottoms = num_tops = at_least(1)
+    caffe_buffers = Buffers(backward_reads=("bottom",))
+    transposed: ClassVar[bool] = False
+
+    def setup(self, *bottoms: Shape) -> None:
+        super().setup(*bottoms)
+        param = self.spec.convolution_param
+        self.channels = bottoms[0][self.axis]
+        self.num_output, self.group = param.num_output, param.group
         if not self.num_output:
             raise DefinitionError("num_output is missing or 0. Give the number of filters.")
         if not self.group or self.channels % self.group or self.num_output % self.group:
@@ -39,9 +93,15 @@ class Convolution(Layer):
                 f"group is {self.group}, but must divide both the bottom's {self.channels} "
                 f"channels and num_output, {self.num_output}."
             )
-        shape = (self.num_output, self.channels // self.group, *self.kernel)
-        self.weight = self.add_blob(shape, param.weight_filler)
-        self.bias = self.add_blob(shape[:1], param.bias_filler) if param.bias_term else None
+        rows, columns = self.num_output, self.channels
+        if self.transposed:
+            rows, columns = columns, rows
+        self.weight = self.add_blob(
+            (rows, columns // self.group, *self.kernel), param.weight_filler
+        )
+        self.bias = (
+            self.add_blob((self.num_output,), param.bias_filler) if param.bias_term else None
+        )
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         bottom = bottoms[0]
@@ -56,16 +116,7 @@ class Convolution(Layer):
                 f"need {self.channels} channels on axis {self.axis} and {len(self.kernel)} "
                 "axes after it."
             )
-        sizes = zip(bottom[self.axis + 1 :], self.pad, self.extent, self.stride, strict=True)
-        spatial = [
-            int((size + 2 * pad - extent) / stride) + 1 for size, pad, extent, stride in sizes
-        ]
-        if min(spatial, default=1) < 1:
-            raise DefinitionError(
-                f"the bottom, {list(bottom)}, is too small for a kernel that spans "
-                f"{list(self.extent)}. Use a larger input, or more pad."
-            )
-        return [(*bottom[: self.axis], self.num_output, *spatial)] * len(bottoms)
+        return [self._top_shape(bottom, self.num_output)] * len(bottoms)
 
     def forward(self, *bottoms: Tensor) -> Tensor | tuple[Tensor, ...]:
         tops = tuple(self.convolve(x, self.weight, self.bias) for x in bottoms)
@@ -75,14 +126,27 @@ class Convolution(Layer):
         batch = x.shape[: self.axis]
         if self.axis != 1:
             x = x.reshape(math.prod(batch), *x.shape[self.axis :])
-        # Caffe's output size rounds toward zero, so an input that is a little too small gives
-        # one output, as if it went on with zeros (conv_layer.cpp).
-        sizes = zip(x.shape[2:], self.pad, self.extent, strict=True)
-        short = [extent - size - 2 * pad for size, pad, extent in sizes]
-        if not torch.compiler.is_exporting() and max(short, default=0) > 0:
-            x = _pad(x, [(0, max(missing, 0)) for missing in short])
-        y = _convolve(x, weight, bias, self.stride, self.pad, self.dilation, self.group)
+        geometry = (self.stride, self.pad, self.dilation, self.group)
+        if self.transposed:
+            y = _deconvolve(x, weight, bias, *geometry)
+        else:
+            y = _convolve(self._lengthened(x), weight, bias, *geometry)
         return y if self.axis == 1 else y.reshape(*batch, *y.shape[1:])
+
+
+@register_layer("Convolution")
+class Convolution(_Filtering):
+    """Learned filters over any number of spatial axes. Each bottom gives one top."""
+
+
+@register_layer("Deconvolution")
+class Deconvolution(_Filtering):
+    """The transpose of a Convolution with the same options, which enlarges maps."""
+
+    transposed = True
+
+    def _output_size(self, size: int, extent: int, stride: int, pad: int) -> int:
+        return stride * (size - 1) + extent - 2 * pad
 
 
 def _extent(kernel: Shape, dilation: Shape) -> Shape:
@@ -113,15 +177,44 @@ def _convolve(
         folded = windows.flatten(2, 3).flatten(0, 1)
         y = _convolve(folded, weight.flatten(1, 2), bias, stride[1:], pad[1:], dilation[1:], group)
         return y.unflatten(0, windows.shape[:2]).movedim(1, 2)
-    options = (stride, pad, dilation, False, (0,) * len(pad), group)
-    if x.is_cuda and not torch.compiler.is_compiling() and _would_round(x):
+    if _would_round(x):
+        options = (stride, pad, dilation, False, (0,) * len(pad), group)
         return _Float32Convolution.apply(x, weight, bias, options)
     return (F.conv1d, F.conv2d, F.conv3d)[len(stride) - 1](
         x, weight, bias, stride, pad, dilation, group
     )
 
 
+def _deconvolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Shape,
+    pad: Shape,
+    dilation: Shape,
+    group: int,
+) -> Tensor:
+    if not 1 <= len(stride) <= 3:
+        # The same as a convolution, with mirrored kernels, of the input spread out by zeros.
+        sizes = [step * (size - 1) + 1 for size, step in zip(x.shape[2:], stride, strict=True)]
+        spread = x.new_zeros(*x.shape[:2], *sizes)
+        spread[tuple(slice(None, None, step) for step in (1, 1, *stride))] = x
+        extent = _extent(weight.shape[2:], dilation)
+        spread = _pad(spread, [(e - 1 - p,) * 2 for e, p in zip(extent, pad, strict=True)])
+        weight = weight.unflatten(0, (group, -1)).transpose(1, 2).flatten(0, 1)
+        weight = weight.flip(list(range(2, weight.ndim)))
+        return _convolve(spread, weight, bias, (1,) * len(pad), (0,) * len(pad), dilation, group)
+    if _would_round(x):
+        options = (stride, pad, dilation, True, (0,) * len(pad), group)
+        return _Float32Convolution.apply(x, weight, bias, options)
+    return (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)[len(stride) - 1](
+        x, weight, bias, stride, pad, 0, group, dilation
+    )
+
+
 def _would_round(x: Tensor) -> bool:
+    if not x.is_cuda or torch.compiler.is_compiling():
+        return False
     return x.dtype == torch.float32 and cudnn_may_round() and not torch.is_autocast_enabled()
 
 

@@ -1,4 +1,4 @@
-"""Layers that multiply by learned weights: InnerProduct and Scale."""
+"""Layers that multiply by learned weights, add them or look them up."""
 
 import math
 from collections.abc import Iterator
@@ -7,10 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from caffe_on_torch.errors import DefinitionError
+from caffe_on_torch.errors import DataError, DefinitionError
 from caffe_on_torch.layers.base import Buffers, Layer, canonical_axis, register_layer
 from caffe_on_torch.layers.fillers import constant
+from caffe_on_torch.layers.indices import out_of_range
 from caffe_on_torch.proto.stored import Shape
+
+_LAST_PASS_ONLY = (
+    "this gradient, so iter_size and shared weights see only the last pass. Here it accumulates."
+)
 
 
 @register_layer("InnerProduct")
@@ -47,6 +52,58 @@ class InnerProduct(Layer):
         return F.linear(*self.operands(x))
 
 
+@register_layer("Embed")
+class Embed(Layer):
+    """y = W[x] + b: an InnerProduct of one-hot vectors, which are given by their index."""
+
+    label_bottoms = (0,)
+    caffe_buffers = Buffers(backward_reads=("bottom",))
+
+    def setup(self, *bottoms: Shape) -> None:
+        param = self.spec.embed_param
+        self.input_dim, self.num_output = shape = (param.input_dim, param.num_output)
+        if not all(shape):
+            raise DefinitionError(
+                f"input_dim is {self.input_dim} and num_output {self.num_output}. Give the number "
+                "of indices, and the length of each one's vector."
+            )
+        self.weight = self.add_blob(shape, param.weight_filler)
+        self.bias = self.add_blob(shape[1:], param.bias_filler) if param.bias_term else None
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return [(*bottoms[0], self.num_output)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        indices = x.reshape(-1).long()
+        if (index := out_of_range(indices, self.input_dim)) is not None:
+            raise DataError(
+                f"index {index} is outside 0 to {self.input_dim - 1}. "
+                "Correct the data or input_dim."
+            )
+        y = self.weight.index_select(0, indices).reshape(*x.shape, self.num_output)
+        return y if self.bias is None else y + self.bias
+
+
+@register_layer("Parameter")
+class Parameter(Layer):
+    """The top is a learned blob, which starts as zeros."""
+
+    num_bottoms = 0
+
+    def setup(self, *bottoms: Shape) -> None:
+        self.weight = self.add_blob(tuple(self.spec.parameter_param.shape.dim))
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return [tuple(self.weight.shape)]
+
+    def differences(self, *bottoms: Shape) -> Iterator[str]:
+        if self.training:
+            yield f"Caffe overwrites {_LAST_PASS_ONLY}"
+
+    def forward(self) -> Tensor:
+        return self.weight.clone()
+
+
 def operand_shape(bottom: Shape, axis: int, num_axes: int) -> Shape:
     """The shape of a blob that spans `num_axes` axes of `bottom`; -1 for all from `axis`."""
     start = canonical_axis(axis, bottom)
@@ -73,12 +130,37 @@ def align(operand: Tensor, x: Tensor, axis: int) -> Tensor:
     return operand.reshape(*operand.shape, *[1] * (x.ndim - axis % x.ndim - operand.ndim))
 
 
-@register_layer("Scale")
-class Scale(Layer):
-    """y = a * x + b, where a is learned or is the second bottom."""
+class _Broadcasting(Layer):
+    """Its blobs, and any second bottom, line up with the first bottom from `axis`."""
 
     num_bottoms = range(1, 3)
     caffe_buffers = Buffers(works_in_place=True)
+    axis: int
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        for operand in (*bottoms[1:], *(tuple(blob.shape) for blob in self.blobs)):
+            check_operand(bottoms[0], operand, self.axis)
+        return [bottoms[0]]
+
+
+@register_layer("Bias")
+class Bias(_Broadcasting):
+    """y = x + b, where b is learned or is the second bottom."""
+
+    def setup(self, *bottoms: Shape) -> None:
+        param = self.spec.bias_param
+        self.axis = param.axis
+        if len(bottoms) == 1:
+            shape = operand_shape(bottoms[0], self.axis, param.num_axes)
+            self.bias = self.add_blob(shape, param.filler)
+
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return x + align(self.bias if bias is None else bias, x, self.axis)
+
+
+@register_layer("Scale")
+class Scale(_Broadcasting):
+    """y = a * x + b, where a is learned or is the second bottom."""
 
     def setup(self, *bottoms: Shape) -> None:
         param = self.spec.scale_param
@@ -89,19 +171,11 @@ class Scale(Layer):
         self.weight = self.add_blob(shape, filler) if learned else None
         self.bias = self.add_blob(shape, param.bias_filler) if param.bias_term else None
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        for operand in (*bottoms[1:], *(tuple(blob.shape) for blob in self.blobs)):
-            check_operand(bottoms[0], operand, self.axis)
-        return [bottoms[0]]
-
     def differences(self, *bottoms: Shape) -> Iterator[str]:
         if self.weight is not None and self.weight.numel() > 1 and self.training:
             before = bottoms[0][: canonical_axis(self.axis, bottoms[0])]
             if math.prod(before) == 1:
-                yield (
-                    "at batch size 1 Caffe overwrites this gradient, so iter_size and shared "
-                    "weights see only the last pass. Here it accumulates."
-                )
+                yield f"at batch size 1 Caffe overwrites {_LAST_PASS_ONLY}"
 
     def forward(self, x: Tensor, factor: Tensor | None = None) -> Tensor:
         factor = self.weight if factor is None else factor

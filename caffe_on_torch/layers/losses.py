@@ -1,18 +1,24 @@
-"""Losses, and Accuracy."""
+"""What all losses share, the losses on class labels, and Accuracy."""
 
 import math
+from typing import ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from caffe_on_torch.errors import DataError, DefinitionError
-from caffe_on_torch.layers.base import Layer, canonical_axis, register_layer
-from caffe_on_torch.proto import schema
+from caffe_on_torch.layers.base import Buffers, Layer, canonical_axis, register_layer
+from caffe_on_torch.layers.gradients import with_gradient_of
+from caffe_on_torch.layers.indices import out_of_range
+from caffe_on_torch.proto import binary, schema
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Shape
 
 # Caffe takes the log of no probability below FLT_MIN.
 _LARGEST_LOSS = -math.log(torch.finfo(torch.float32).tiny)
+# The same limit in InfogainLoss and MultinomialLogisticLoss.
+_LEAST_PROBABILITY = 1e-20
 
 
 def ignored_label(param: Message) -> int | None:
@@ -41,22 +47,19 @@ def class_indices(
     valid = None if ignored is None else indices != ignored
     if valid is not None:
         indices = indices * valid
-    # Reading them from a GPU would stall it; there, the kernel that uses them stops the run.
-    if indices.is_cpu and indices.numel() and not torch.compiler.is_compiling():
-        for label in map(int, indices.aminmax()):
-            if not 0 <= label < classes:
-                raise DataError(
-                    f"label {label} is outside 0 to {classes - 1}, the classes of its scores. "
-                    "Correct the data or num_output, or name it as the ignore_label."
-                )
+    if (label := out_of_range(indices, classes)) is not None:
+        raise DataError(
+            f"label {label} is outside 0 to {classes - 1}, the classes of its scores. "
+            "Correct the data or num_output, or name it as the ignore_label."
+        )
     return indices, valid
 
 
 class Loss(Layer):
     """A scalar from predictions and their targets."""
 
-    num_bottoms = 2
-    label_bottoms = (1,)
+    num_bottoms: ClassVar[int | range] = 2
+    label_bottoms: tuple[int, ...] = (1,)
     is_loss = True
     default_normalization = "VALID"
 
@@ -80,6 +83,16 @@ class Loss(Layer):
         return terms.sum() / max(divisor, 1)
 
 
+def mean_over_batch(terms: Tensor) -> Tensor:
+    """For the losses that ignore loss_param: the sum, over the size of the first axis."""
+    return terms.sum() / max(terms.shape[0], 1)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """One row for each item of the batch."""
+    return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+
+
 @register_layer("SoftmaxWithLoss")
 class SoftmaxWithLoss(Loss):
     """The cross-entropy of a softmax. A second top, if named, holds the probabilities."""
@@ -99,9 +112,88 @@ class SoftmaxWithLoss(Loss):
         log_probabilities = scores.log_softmax(self.axis)
         terms = -log_probabilities.gather(self.axis, indices)
         # The cap changes the value only: a hopeless item keeps its whole gradient.
-        terms = terms.detach().clamp(max=_LARGEST_LOSS) + (terms - terms.detach())
+        terms = with_gradient_of(terms, terms.clamp(max=_LARGEST_LOSS))
         loss = self.normalise(terms, valid, math.prod(scores.shape[: self.axis]))
         return (loss, log_probabilities.exp()) if self.top_count == 2 else loss
+
+
+@register_layer("InfogainLoss")
+class InfogainLoss(Loss):
+    """-H[label] . log softmax(x), where the matrix H is a third bottom or the file `source`."""
+
+    num_bottoms = range(2, 4)
+    num_tops = range(1, 3)
+    label_bottoms = (1, 2)
+    matrix: Tensor
+
+    def setup(self, *bottoms: Shape) -> None:
+        super().setup(*bottoms)
+        param = self.spec.infogain_loss_param
+        self.axis = param.axis
+        if len(bottoms) == 2:
+            if not param.source:
+                raise DefinitionError("there is no matrix H. Give `source`, or a third bottom.")
+            matrix = torch.tensor(binary.read_blob(param.source).data)
+            self.register_buffer("matrix", matrix, persistent=False)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        classes = check_labels(bottoms[0], bottoms[1], self.axis)
+        matrix = bottoms[2] if len(bottoms) == 3 else self.matrix.shape
+        if math.prod(matrix) != classes**2:
+            raise DefinitionError(
+                f"the matrix H has shape {list(matrix)}, but {classes} classes need "
+                f"{classes} x {classes} values."
+            )
+        return [(), bottoms[0]][: self.top_count]
+
+    def forward(
+        self, scores: Tensor, labels: Tensor, matrix: Tensor | None = None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        classes = scores.shape[self.axis]
+        matrix = (self.matrix if matrix is None else matrix.detach()).reshape(classes, classes)
+        indices, valid = class_indices(scores, labels, self.axis, self.ignored)
+        logs = scores.log_softmax(self.axis)
+        capped = with_gradient_of(logs, logs.clamp(min=math.log(_LEAST_PROBABILITY)))
+        gains = F.embedding(indices.squeeze(self.axis), matrix).movedim(-1, self.axis)
+        terms = -(capped * gains).sum(self.axis, keepdim=True)
+        loss = self.normalise(terms, valid, math.prod(scores.shape[: self.axis]))
+        return (loss, logs.exp()) if self.top_count == 2 else loss
+
+
+class _OneLabelAnItem(Loss):
+    """All the values of an item are its classes."""
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        canonical_axis(0, bottoms[0])
+        check_labels((bottoms[0][0], math.prod(bottoms[0][1:])), bottoms[1], 1)
+        return [()]
+
+
+@register_layer("MultinomialLogisticLoss")
+class MultinomialLogisticLoss(_OneLabelAnItem):
+    """The mean of -log x[label], where x holds probabilities."""
+
+    caffe_buffers = Buffers(backward_reads=("bottom",))
+
+    def forward(self, probabilities: Tensor, labels: Tensor) -> Tensor:
+        rows = as_rows(probabilities)
+        chosen = rows.gather(1, class_indices(rows, labels, 1, None)[0])
+        floored = with_gradient_of(chosen, chosen.clamp(min=_LEAST_PROBABILITY))
+        return mean_over_batch(-floored.log())
+
+
+@register_layer("HingeLoss")
+class HingeLoss(_OneLabelAnItem):
+    """One against all: max(0, 1 - t x), or its square, with t = 1 at the label and else -1."""
+
+    def setup(self, *bottoms: Shape) -> None:
+        self.squared = schema.enum_name(self.spec.hinge_loss_param, "norm") == "L2"
+
+    def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
+        rows = as_rows(scores)
+        signs = torch.ones_like(rows).scatter(1, class_indices(rows, labels, 1, None)[0], -1)
+        margins = (rows * signs + 1).relu()
+        return mean_over_batch(margins * margins if self.squared else margins)
 
 
 @register_layer("Accuracy")

@@ -1,4 +1,4 @@
-"""LRN and BatchNorm."""
+"""LRN, BatchNorm and MVN."""
 
 import math
 
@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from caffe_on_torch.errors import DefinitionError
-from caffe_on_torch.layers.base import Buffers, Layer, register_layer
+from caffe_on_torch.layers.base import Buffers, Layer, Reads, register_layer
+from caffe_on_torch.layers.gradients import with_gradient_of
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.stored import Shape
 
@@ -104,3 +105,33 @@ class BatchNorm(Layer):
         torch._foreach_add_(sums[:2], [mean, variance])
         sums[2].add_(1)
         return y
+
+
+@register_layer("MVN")
+class MVN(Layer):
+    """y = (x - mean) / (std + eps) over each channel of an item, or over the whole item."""
+
+    def setup(self, *bottoms: Shape) -> None:
+        param = self.spec.mvn_param
+        self.eps, self.normalize_variance = param.eps, param.normalize_variance
+        self.first_axis = 1 if param.across_channels else 2
+        # In place, Caffe's backward pass also overwrites the diff that it goes on to read.
+        reads: Reads = ("bottom", "top") if self.in_place else ("top",)
+        self.caffe_buffers = Buffers(
+            works_in_place=True, backward_reads=reads if self.normalize_variance else ()
+        )
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return [(*bottoms[0], *[1] * (4 - len(bottoms[0])))]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.reshape(self.top_shapes(x.shape)[0])
+        axes = list(range(self.first_axis, x.ndim))
+        centred = x - x.mean(axes, keepdim=True)
+        if not self.normalize_variance:
+            return centred
+        variance = (centred * centred).mean(axes, keepdim=True)
+        divisor = variance.detach().sqrt() + self.eps
+        # Caffe differentiates as if eps were under the root (mvn_layer.cpp). That keeps the
+        # gradient of a constant map finite.
+        return centred * with_gradient_of(variance / (2 * divisor), divisor).reciprocal()

@@ -1,5 +1,6 @@
-"""Pooling, with Caffe's output sizes and divisors."""
+"""Pooling and its pyramids, with Caffe's output sizes and divisors."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -82,6 +83,12 @@ def pool_stochastically(x: Tensor, windows: Windows, training: bool) -> Tensor:
     return values.gather(4, chosen).squeeze(4)
 
 
+def _map_size(bottom: Shape) -> Shape:
+    if len(bottom) != 4:
+        raise DefinitionError(f"the bottom has shape {list(bottom)}; Pooling needs N, C, H, W.")
+    return tuple(bottom[2:])
+
+
 @register_layer("Pooling")
 class Pooling(Layer):
     """MAX, AVE or STOCHASTIC over 2-D windows. MAX may have the mask as a second top."""
@@ -114,13 +121,11 @@ class Pooling(Layer):
             raise DefinitionError(f"only MAX pooling has a second top, not {self.method}.")
 
     def _windows(self, bottom: Shape) -> Windows:
-        return Windows(tuple(bottom[2:]), (1, 1), (0, 0)) if self.is_global else self.windows
+        return Windows(_map_size(bottom), (1, 1), (0, 0)) if self.is_global else self.windows
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         (bottom,) = bottoms
-        if len(bottom) != 4:
-            raise DefinitionError(f"the bottom has shape {list(bottom)}; Pooling needs N, C, H, W.")
-        counts = self._windows(bottom).counts(bottom[2:])
+        counts = self._windows(bottom).counts(_map_size(bottom))
         if min(counts) < 1:
             raise DefinitionError(
                 f"the bottom, {list(bottom)}, is too small for a kernel of "
@@ -139,3 +144,47 @@ class Pooling(Layer):
             return pool_stochastically(x, self._windows(x.shape), self.training)
         tops = pool(x, self._windows(x.shape), self.method, self.with_mask)
         return tops if self.with_mask else tops[0]
+
+
+@register_layer("SPP")
+class SPP(Layer):
+    """Spatial pyramid pooling: into 1, 2 x 2, 4 x 4... bins, all flattened and joined."""
+
+    def setup(self, *bottoms: Shape) -> None:
+        param = self.spec.spp_param
+        self.height, self.method = param.pyramid_height, schema.enum_name(param, "pool")
+        if not self.height:
+            raise DefinitionError("pyramid_height is missing or 0. Give the number of levels.")
+
+    def _levels(self, bottom: Shape) -> Iterator[Windows]:
+        """Equal windows over a padded map (spp_layer.cpp), unlike torch's adaptive pooling."""
+        size = _map_size(bottom)
+        for level in range(self.height):
+            bins = 2**level
+            kernel = tuple((n + bins - 1) // bins for n in size)
+            pad = tuple((k * bins - n + 1) // 2 for k, n in zip(kernel, size, strict=True))
+            if pad[0] >= kernel[0] or pad[1] >= kernel[1]:
+                raise DefinitionError(
+                    f"the bottom, {list(bottom)}, is too small for {bins} x {bins} bins. "
+                    f"Use a larger input, or a pyramid_height of {level}."
+                )
+            if self.method == "STOCHASTIC" and any(pad):
+                raise DefinitionError(
+                    f"STOCHASTIC pooling takes no pad, so the sides of the bottom, {list(bottom)}, "
+                    f"must be multiples of {bins}."
+                )
+            yield Windows(kernel, kernel, pad)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        (bottom,) = bottoms
+        bins = sum(math.prod(windows.counts(bottom[2:])) for windows in self._levels(bottom))
+        return [(*bottom[:2], 1, 1) if self.height == 1 else (bottom[0], bottom[1] * bins)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        levels = [
+            pool_stochastically(x, windows, self.training)
+            if self.method == "STOCHASTIC"
+            else pool(x, windows, self.method)[0]
+            for windows in self._levels(x.shape)
+        ]
+        return levels[0] if self.height == 1 else torch.cat([y.flatten(1) for y in levels], 1)

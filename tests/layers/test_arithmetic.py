@@ -2,6 +2,7 @@ import pytest
 
 from tests.helpers import refused, run_layer
 from tests.parity import labels
+from tests.reference.packing import seeded
 
 X = (2, 3, 4)
 TIES = [labels(X, 2, seed) for seed in range(3)]
@@ -35,3 +36,58 @@ def test_eltwise(case, assert_matches_caffe):
 def test_bad_eltwise_is_named(options, bottoms, message):
     with refused("layer 'tested' (Eltwise)", message):
         run_layer(f'type: "Eltwise" eltwise_param {{ {options} }}', bottoms)
+
+
+POSITIVE = seeded(X, 0, 0.2, 3)
+ONE_BOTTOM = {
+    "abs": ('type: "AbsVal"', labels(X, 3) - 1),
+    "power_defaults": ('type: "Power"', X),
+    "power_affine": ('type: "Power" power_param { scale: -2 shift: 0.5 }', X),
+    "power_square": ('type: "Power" power_param { power: 2 scale: 3 shift: -1 }', X),
+    "power_cube": ('type: "Power" power_param { power: 3 }', X),
+    "power_fraction": ('type: "Power" power_param { power: 0.37 scale: 0.8 shift: 2 }', X),
+    "power_negative": ('type: "Power" power_param { power: -1.5 scale: 2 }', POSITIVE),
+    "power_zero": ('type: "Power" power_param { power: 0 }', TIES[0]),
+    "power_scale_zero": ('type: "Power" power_param { power: 3 scale: 0 shift: -2 }', X),
+    "exp": ('type: "Exp"', X),
+    "exp_shifted": ('type: "Exp" exp_param { shift: 1 }', X),
+    "exp_base": ('type: "Exp" exp_param { base: 2 scale: -3 shift: 0.5 }', X),
+    "log": ('type: "Log"', POSITIVE),
+    "log_base": ('type: "Log" log_param { base: 10 scale: -0.5 shift: 2 }', X),
+    "log_base_below_one": ('type: "Log" log_param { base: 0.5 }', POSITIVE),
+    "reduce_all": ('type: "Reduction"', X),
+    "reduce_last_axis": ('type: "Reduction" reduction_param { axis: -1 }', X),
+} | {
+    f"reduce_{op}": (
+        f'type: "Reduction" reduction_param {{ operation: {op} axis: 1 coeff: -2 }}',
+        X,
+    )
+    for op in ("SUM", "ASUM", "SUMSQ", "MEAN")
+}
+
+
+@pytest.mark.parametrize("case", ONE_BOTTOM)
+def test_one_bottom(case, assert_matches_caffe):
+    layer, bottom = ONE_BOTTOM[case]
+    assert_matches_caffe(layer, [bottom])
+
+
+def test_power_has_a_gradient_at_zero(caplog):
+    (y,), (x,) = run_layer('type: "Power" power_param { power: 3 }', [[0, 2]])
+    y.sum().backward()
+    assert x.grad.tolist() == [0, 12]
+    assert "Caffe's is NaN" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        ('type: "Exp" exp_param { base: 0 }', "base is 0; it must be positive"),
+        ('type: "Log" log_param { base: -2 }', "base is -2; it must be positive"),
+        ('type: "Log" log_param { base: 1 }', "base is 1"),
+        ('type: "Reduction" reduction_param { axis: 3 }', "axis 3 is out of range"),
+    ],
+)
+def test_bad_options_are_named(layer, message):
+    with refused("layer 'tested'", message):
+        run_layer(layer, [X])

@@ -78,3 +78,69 @@ def test_cudnn_engine_only_picks_an_engine():
 def test_bad_options_are_named(options, message):
     with refused("layer 'tested' (Convolution)", message):
         run_layer(convolution(options), [IMAGE])
+
+
+MAP = (2, 4, 3, 4)
+DECONVOLUTION = {
+    "plain": ("kernel_size: 3", MAP),
+    "one_by_one": ("kernel_size: 1 bias_term: false", MAP),
+    "doubles": ("kernel_size: 4 stride: 2 pad: 1", MAP),
+    "stride_over_kernel": ("kernel_size: 2 stride: 3", MAP),
+    "pad_over_kernel": ("kernel_size: 2 stride: 3 pad: 3", MAP),
+    "h_and_w": ("kernel_h: 1 kernel_w: 4 stride_h: 3 stride_w: 1 pad_h: 0 pad_w: 2", MAP),
+    "dilated": ("kernel_size: [2, 3] stride: [1, 2] pad: [1, 0] dilation: [3, 2]", MAP),
+    "groups": ("kernel_size: 3 group: 2", MAP),
+    "depthwise": ("kernel_size: 4 stride: 2 pad: 1 group: 6", (2, 6, 3, 2)),
+    "no_spatial_axis": ("kernel_size: 1 group: 2", (3, 4)),
+    "one_spatial_axis": ("kernel_size: 3 stride: 2 pad: 1", (2, 4, 5)),
+    "three_spatial_axes": ("kernel_size: [2, 3, 1] stride: [1, 2, 2] pad: 1", (2, 2, 3, 2, 3)),
+    "four_spatial_axes": (
+        "kernel_size: [2, 3, 1, 2] stride: [2, 1, 2, 2] pad: [1, 0, 1, 1] "
+        "dilation: [2, 1, 1, 1] group: 2",
+        (1, 4, 2, 2, 3, 2),
+    ),
+    "two_batch_axes": ("kernel_size: 2 axis: 2", (2, 3, 2, 2, 3)),
+    "no_batch_axis": ("kernel_size: 2 axis: 0", (3, 4, 2)),
+}
+
+
+def deconvolution(options):
+    return f'type: "Deconvolution" convolution_param {{ num_output: 6 {options} }}'
+
+
+@pytest.mark.parametrize("case", DECONVOLUTION)
+def test_deconvolution(case, assert_matches_caffe):
+    options, bottom = DECONVOLUTION[case]
+    assert_matches_caffe(deconvolution(options), [bottom])
+
+
+def test_deconvolution_of_several_bottoms(assert_matches_caffe):
+    assert_matches_caffe(deconvolution("kernel_size: 2"), [MAP, MAP], tops=2)
+
+
+def test_deconvolution_that_pads_everything_away_is_refused():
+    with refused("[2, 4, 3, 4], is too small", "with pad [2, 2]"):
+        run_layer(deconvolution("kernel_size: 2 pad: 2"), [MAP])
+
+
+@pytest.mark.parametrize("kind", [convolution, deconvolution])
+def test_the_gpus_float32_wrapper_computes_the_same(kind, monkeypatch, assert_matches_caffe):
+    monkeypatch.setattr("caffe_on_torch.layers.convolution._would_round", lambda x: True)
+    assert_matches_caffe(kind("kernel_size: 2 stride: 2 pad: 1 dilation: 2 group: 2"), [MAP])
+
+
+IM2COL = {
+    "plain": ("kernel_size: 2", (2, 2, 3, 4)),
+    "every_option": ("kernel_size: [2, 3] stride: [1, 2] pad: [2, 0] dilation: [2, 1]", MAP),
+    "h_and_w": ("kernel_h: 1 kernel_w: 3 stride_h: 2 stride_w: 1 pad_h: 0 pad_w: 1", MAP),
+    "input_a_little_too_small": ("kernel_size: 4 stride: 3", MAP),
+    "one_spatial_axis": ("kernel_size: 3 stride: 2 pad: 1", (2, 2, 6)),
+    "three_spatial_axes": ("kernel_size: [2, 3, 1] stride: 2", (1, 2, 4, 5, 3)),
+    "two_batch_axes": ("kernel_size: 2 axis: 2", (2, 2, 2, 3, 2)),
+}
+
+
+@pytest.mark.parametrize("case", IM2COL)
+def test_im2col(case, assert_matches_caffe):
+    options, bottom = IM2COL[case]
+    assert_matches_caffe(f'type: "Im2col" convolution_param {{ {options} }}', [bottom])

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from tests.compare import assert_close
@@ -56,3 +57,20 @@ def test_untrained_batch_norm_divides_by_the_root_of_eps():
 def test_bad_options_are_named(layer, message):
     with refused("layer 'tested'", message):
         run_layer(layer, [IMAGE])
+
+
+MVN = {
+    "defaults": ("", IMAGE),
+    "across_channels": ("across_channels: true", IMAGE),
+    "mean_only": ("normalize_variance: false", IMAGE),
+    "large_eps_keeps_caffes_gradient": ("eps: 0.5", IMAGE),
+    "constant_map": ("eps: 0.001", np.ones((1, 2, 2, 4))),
+    "two_axes_become_four": ("across_channels: true", (3, 5)),
+    "three_axes_become_four": ("", (2, 3, 5)),
+}
+
+
+@pytest.mark.parametrize("case", MVN)
+def test_mvn(case, assert_matches_caffe):
+    options, bottom = MVN[case]
+    assert_matches_caffe(f'type: "MVN" mvn_param {{ {options} }}', [bottom])

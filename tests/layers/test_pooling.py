@@ -111,3 +111,37 @@ def test_stochastic_pooling_in_train_draws_in_proportion(device):
 def test_bad_options_are_named(options, bottom, tops, message):
     with refused("layer 'tested' (Pooling)", message):
         run_layer(pooling(options), [bottom], tops)
+
+
+SPP = {
+    "one_level": ("pyramid_height: 1", (2, 3, 4, 5)),
+    "even": ("pyramid_height: 3", (2, 2, 8, 12)),
+    "padded": ("pyramid_height: 3", (2, 2, 7, 10)),
+    "average": ("pyramid_height: 3 pool: AVE", (1, 2, 9, 13)),
+    "one_side_padded": ("pyramid_height: 2 pool: AVE", (2, 2, 4, 5)),
+}
+
+
+@pytest.mark.parametrize("case", SPP)
+def test_spp(case, assert_matches_caffe):
+    options, bottom = SPP[case]
+    assert_matches_caffe(f'type: "SPP" spp_param {{ {options} }}', [bottom])
+
+
+def test_stochastic_spp_gives_expectations_in_test(device):
+    layer = 'type: "SPP" spp_param { pyramid_height: 2 pool: STOCHASTIC }'
+    (y,), _ = run_layer(layer, [[[[[1, 2], [3, 4]]]]], phase="TEST", device=device)
+    assert y.tolist() == [[3, 1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("", "pyramid_height is missing"),
+        ("pyramid_height: 4000000000", "too small for 4 x 4 bins"),
+        ("pyramid_height: 2 pool: STOCHASTIC", "must be multiples of 2"),
+    ],
+)
+def test_bad_spp_is_named(options, message):
+    with refused("layer 'tested' (SPP)", message):
+        run_layer(f'type: "SPP" spp_param {{ {options} }}', [(1, 2, 5, 5)])

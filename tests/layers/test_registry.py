@@ -8,7 +8,7 @@ from tests.helpers import refused, run_layer
 from tests.real_caffe import RECORDINGS, Recording
 
 # Real Caffe 1.0 cannot judge these, so their tests use a formula.
-NOT_IN_THE_REFERENCE = set()
+NOT_IN_THE_REFERENCE = {"Clip", "Swish"}
 
 
 def test_every_type_has_been_compared_with_caffe():
