@@ -34,7 +34,7 @@ _V0_FILLERS = ("num_output", "weight_filler", "bias_filler")
 _V0_TRANSFORM = _v0_fields(
     "transform_param", "scale", "mirror", meanfile="mean_file", cropsize="crop_size"
 )
-# For each type, where its V0 fields go: old name -> (message, new name).
+# For each type, where its V0 fields go: old name -> (message or "" for the layer, new name).
 _V0_FIELDS = {
     "conv": _v0_fields(
         "convolution_param",
@@ -66,6 +66,7 @@ _V0_FIELDS = {
         det_crop_mode="crop_mode",
     ),
     "infogain_loss": _v0_fields("infogain_loss_param", "source"),
+    "hdf5_output": {"hdf5_output_param": ("", "hdf5_output_param")},
     "concat": _v0_fields("concat_param", "concat_dim"),
 }
 
@@ -84,7 +85,8 @@ def upgrade_net(net: Message) -> list[int | None]:
         for old in kept.values():
             if old.HasField("layer"):
                 _upgrade_v0(old)
-            _move_transform_fields(old)
+        _move_transform_fields(list(kept.values()))
+        for old in kept.values():
             _upgrade_v1(old, net.layer.add())
         net.ClearField("layers")
         indices = list(kept)
@@ -151,20 +153,27 @@ def _upgrade_v0(v1: Message) -> None:
             v1.type = v1.DESCRIPTOR.enum_values_by_name[name].number
         elif field.name in moves:
             message, name = moves[field.name]
-            _assign(getattr(v1, message), name, value)
-        elif field.name in v1.DESCRIPTOR.fields_by_name:
+            _assign(getattr(v1, message) if message else v1, name, value)
+        elif field.name in ("name", "blobs", "blobs_lr", "weight_decay"):
             _assign(v1, field.name, value)
         else:
             log.warning(f"Layer {v0.name}: type {v0.type} has no use for {field.name}; dropped.")
 
 
-def _move_transform_fields(v1: Message) -> None:
-    kind = schema.enum_name(v1, "type")
-    if kind in ("DATA", "IMAGE_DATA", "WINDOW_DATA"):
-        options = getattr(v1, f"{kind.lower()}_param")
-        for name in ("scale", "mean_file", "crop_size", "mirror"):
-            if options.HasField(name):
-                setattr(v1.transform_param, name, getattr(options, name))
+def _move_transform_fields(layers: list[Message]) -> None:
+    names = ("scale", "mean_file", "crop_size", "mirror")
+    moves = [
+        (getattr(v1, f"{kind.lower()}_param"), v1.transform_param)
+        for v1 in layers
+        if (kind := schema.enum_name(v1, "type")) in ("DATA", "IMAGE_DATA", "WINDOW_DATA")
+    ]
+    if any(options.HasField(name) for options, _ in moves for name in names):
+        for options, transform in moves:
+            # Caffe gives every data layer both blocks, which shows in the bytes of snapshots.
+            options.SetInParent()
+            transform.SetInParent()
+            for name in filter(options.HasField, names):
+                setattr(transform, name, getattr(options, name))
                 options.ClearField(name)
 
 
