@@ -1,14 +1,15 @@
 """Batches from a database of Datums."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from caffe_on_torch.data.datum import Image, decode_datum
-from caffe_on_torch.data.stores import Record, RecordStore, cycle
+from caffe_on_torch.data.datum import Image, Record, decode_datum
+from caffe_on_torch.data.parallel import parallel_map
+from caffe_on_torch.data.stores import RecordStore, cycle, record_place
 from caffe_on_torch.data.transformer import Cropper, Crops
 from caffe_on_torch.errors import DataError
 from caffe_on_torch.proto.stored import Floats, Shape
@@ -25,6 +26,7 @@ class DatabaseBatches:
     store: RecordStore
     batch_size: int
     cropper: Cropper
+    color: bool | None  # forced on encoded images
 
     def start(self, skip: int, stream: RandomStream) -> tuple[Position, Shape]:
         """The position after `skip` records, and the shape of the batch that begins there."""
@@ -48,25 +50,14 @@ class DatabaseBatches:
                 random_state = stream.state
             yield (crops, np.array(labels, np.float32)), Position(batch[-1][0], random_state)
 
-    def _decode(self, records: list[Record]) -> tuple[list[Image], list[int]]:
-        images: list[Image] = []
-        labels = []
-        for key, value in records:
+    def _decode(self, records: list[Record]) -> tuple[Sequence[Image], Sequence[int]]:
+        def decode(record: Record) -> tuple[Image, int]:
             try:
-                image, label = decode_datum(value)
-                if not images or image.shape != images[-1].shape:
-                    self._check_joins(image, images)
+                return decode_datum(record[1], self.color)
             except DataError as error:
-                error.locate(f"{self.store.path}, record {key.decode(errors='replace')!r}")
+                error.locate(record_place(self.store, record[0]))
                 raise
-            images.append(image)
-            labels.append(label)
-        return images, labels
 
-    def _check_joins(self, image: Image, batch: list[Image]) -> None:
-        shape = self.cropper.shape(image.shape)
-        if batch and shape != self.cropper.shape(batch[0].shape):
-            raise DataError(
-                f"the image has shape {list(image.shape)}, but its batch began with "
-                f"{list(batch[0].shape)}. Resize the images, or set crop_size or `batch_size: 1`."
-            )
+        images, labels = zip(*parallel_map(decode, records), strict=True)
+        self.cropper.check(images, lambda index: record_place(self.store, records[index][0]))
+        return images, labels

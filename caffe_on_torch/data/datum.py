@@ -6,22 +6,26 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from caffe_on_torch.data.images import decode_picture
 from caffe_on_torch.errors import DataError
 from caffe_on_torch.proto import schema
 
 # Channels, height, width; uint8 or float32.
 Image: TypeAlias = NDArray[Any]
+# A key and a value.
+Record: TypeAlias = tuple[bytes, bytes]
 
 _parse = schema.Datum.FromString
 
 
-def decode_datum(value: bytes) -> tuple[Image, int]:
+def decode_datum(value: bytes, color: bool | None = None) -> tuple[Image, int]:
+    """`color` forces an encoded image to three channels, or to one."""
     try:
         datum = _parse(value)
     except DecodeError:
         raise DataError("the record is not a Datum. Check how the database was made.") from None
     if datum.encoded:
-        raise DataError("the record is an encoded image. Store the images as raw pixels.")
+        return decode_picture(datum.data, color).transpose(2, 0, 1), datum.label
     pixels = datum.data
     values = np.frombuffer(pixels, np.uint8) if pixels else np.array(datum.float_data, np.float32)
     channels, height, width = shape = (datum.channels, datum.height, datum.width)
@@ -33,9 +37,9 @@ def decode_datum(value: bytes) -> tuple[Image, int]:
     return values[: channels * height * width].reshape(shape), datum.label
 
 
-def encode_datum(image: Image, label: int) -> bytes:
+def encode_datum(image: Image, label: int | None, **fields: Any) -> bytes:
     channels, height, width = image.shape
-    datum = schema.Datum(channels=channels, height=height, width=width, label=label)
+    datum = schema.Datum(channels=channels, height=height, width=width, label=label, **fields)
     if image.dtype == np.uint8:
         datum.data = image.tobytes()
     else:

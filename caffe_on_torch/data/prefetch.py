@@ -9,6 +9,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 Batch = TypeVar("Batch", covariant=True)
 
+DEPTH = 4  # Caffe's, for the layers that have no `prefetch` option
+
 
 class BatchSource(Protocol[Batch]):
     """A fixed description of a stream of batches. All that moves is in the position."""

@@ -1,5 +1,8 @@
 """Databases of records, read in key order."""
 
+import os
+import shutil
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
@@ -8,10 +11,11 @@ from typing import Any, ClassVar, Protocol
 
 import lmdb
 
+from caffe_on_torch.data.datum import Record
+from caffe_on_torch.data.writers import extended_database
 from caffe_on_torch.errors import DataError
+from caffe_on_torch.extras import require
 from caffe_on_torch.files import StrPath, working_directory_hint
-
-Record = tuple[bytes, bytes]
 
 
 class RecordStore(Protocol):
@@ -28,11 +32,11 @@ def open_store(path: str, backend: str) -> RecordStore:
             f"there is no database folder {path!r}.{working_directory_hint(path)} "
             "Create it, or correct `source`."
         )
-    if backend == "LMDB":
-        return LmdbStore(path)
-    if Path(path, "data.mdb").exists():
-        raise DataError(f"{path} is an LMDB, but is opened as LevelDB. Add `backend: LMDB`.")
-    raise DataError(f"{path}: LevelDB is not supported. Convert the data to LMDB.")
+    return LmdbStore(path) if backend == "LMDB" else LevelDbStore(path)
+
+
+def record_place(store: RecordStore, key: bytes) -> str:
+    return f"{store.path}, record {key.decode(errors='replace')!r}"
 
 
 def cycle(store: RecordStore, after: bytes | None = None) -> Iterator[Record]:
@@ -94,13 +98,57 @@ class LmdbStore:
             raise DataError(f"{self.path}: the database is damaged: {error}.") from None
 
 
+class LevelDbStore:
+    """LevelDB locks and rewrites any folder that it opens, even to read.
+
+    So it is given a scratch folder, with links to the tables and copies of the small files.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._folder = Path(path).absolute()
+        if not (self._folder / "CURRENT").is_file():
+            if (self._folder / "data.mdb").exists():
+                raise DataError(
+                    f"{path} is an LMDB, but is opened as LevelDB. Add `backend: LMDB`."
+                )
+            raise DataError(f"{path} is not a LevelDB: it has no file named CURRENT.")
+        plyvel = require("plyvel", "leveldb")
+        scratch = tempfile.mkdtemp(prefix="caffe-on-torch-")
+        opened: list[Any] = []
+        weakref.finalize(self, self._close, opened, scratch, os.getpid())
+        try:
+            for file in self._folder.iterdir():
+                if file.suffix in (".ldb", ".sst"):
+                    # LevelDB reads either suffix, but writes only .ldb: never through a link.
+                    Path(scratch, f"{file.stem}.sst").symlink_to(file)
+                elif file.suffix == ".log" or file.name.startswith(("CURRENT", "MANIFEST-")):
+                    shutil.copyfile(file, Path(scratch, file.name))
+            opened.append(plyvel.DB(scratch, paranoid_checks=True, max_open_files=100))
+        except (plyvel.Error, OSError) as error:
+            raise DataError(f"{path} cannot be opened as a LevelDB: {error}.") from None
+        (self._database,) = opened
+
+    @staticmethod
+    def _close(opened: list[Any], scratch: str, process: int) -> None:
+        if process == os.getpid():
+            for database in opened:
+                database.close()
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LevelDbStore, (str(self._folder),)
+
+    def records(self, after: bytes | None = None) -> Iterator[Record]:
+        start = None if after is None else after + b"\0"
+        try:
+            yield from self._database.iterator(start=start, verify_checksums=True, fill_cache=False)
+        except require("plyvel", "leveldb").Error as error:
+            raise DataError(f"{self.path}: the database is damaged: {error}.") from None
+
+
 def write_lmdb(path: StrPath, records: Iterable[Record]) -> None:
-    """Write records to an LMDB in the version of the format that Caffe reads."""
-    try:
-        with (
-            lmdb.open(str(path), map_size=2**40, lib_version=0, lock=False) as environment,
-            environment.begin(write=True) as transaction,
-        ):
-            transaction.cursor().putmulti(records)
-    except (lmdb.Error, OSError) as error:
-        raise DataError(f"{path}: cannot be written: {error}.") from None
+    """Add records to an LMDB, which is created if it is missing."""
+    with extended_database(path, "LMDB") as put:
+        for key, value in records:
+            put(key, value)

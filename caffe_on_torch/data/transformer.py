@@ -4,6 +4,7 @@ It runs in two halves. `Cropper` cuts and mirrors bytes in the prefetching threa
 travels to the device small. `Normaliser` does the arithmetic there.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from caffe_on_torch.data.datum import Image
-from caffe_on_torch.errors import DataError, DefinitionError
+from caffe_on_torch.errors import DataError, DefinitionError, located
 from caffe_on_torch.proto import binary
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Floats, Shape
@@ -67,7 +68,23 @@ class Cropper:
             raise DataError(f"crop_size {self.size} is larger than the image, {list(image)}.")
         return (image[0], self.size, self.size) if self.size else image
 
-    def __call__(self, images: list[Image], stream: RandomStream) -> Crops:
+    def check(self, images: Sequence[Image], place: Callable[[int], str]) -> None:
+        """Refuse images that cannot make one batch. `place` says where an image came from."""
+        shapes = [image.shape for image in images]
+        for shape in dict.fromkeys(shapes):
+            with located(place(shapes.index(shape))):
+                if self.shape(shape) != self.shape(shapes[0]):
+                    raise DataError(
+                        f"the image has shape {list(shape)}, but its batch began with "
+                        f"{list(shapes[0])}. "
+                        + (
+                            "Resize the images, or set crop_size or `batch_size: 1`."
+                            if shape[0] == shapes[0][0]
+                            else "For encoded images, set force_color or force_gray."
+                        )
+                    )
+
+    def __call__(self, images: Sequence[Image], stream: RandomStream) -> Crops:
         """Crop images that all have the same `shape`."""
         count = len(images)
         windows = np.zeros((3, count), np.int64)
@@ -110,10 +127,10 @@ class Normaliser(nn.Module):
         self.register_buffer("mean", mean, persistent=False)
 
     def forward(self, crops: Crops) -> Tensor:
-        pixels = self.upload(crops.pixels).to(self.mean.dtype)
+        pixels = upload(crops.pixels, self.mean.device).to(self.mean.dtype)
         if self.follows_crop:
             height, width = pixels.shape[2:]
-            mirrored, top, left = self.upload(crops.windows)
+            mirrored, top, left = upload(crops.windows, self.mean.device)
             left = torch.where(mirrored == 1, self.mean.shape[-1] - width - left, left)
             every_crop = self.mean.unfold(2, height, 1).unfold(3, width, 1)
             pixels.sub_(every_crop[mirrored, :, top, left])
@@ -121,12 +138,13 @@ class Normaliser(nn.Module):
             pixels.sub_(self.mean)
         return pixels if self.scale == 1 else pixels.mul_(self.scale)
 
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        """Move an array to this module's device without making the host wait for it."""
-        tensor = torch.from_numpy(array)
-        if self.mean.is_cuda:
-            return tensor.pin_memory().to(self.mean.device, non_blocking=True)
-        return tensor.to(self.mean.device)
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Move an array to a device without making the host wait for it."""
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def make_transformer(param: Message, training: bool) -> tuple[Cropper, Normaliser]:

@@ -1,18 +1,57 @@
-"""Layers that bring data into a net."""
+"""Layers that bring data into a net from the caller, or make it up."""
 
-from collections.abc import Iterator
+import logging
+from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from caffe_on_torch.data.database import DatabaseBatches
-from caffe_on_torch.data.prefetch import Prefetcher
-from caffe_on_torch.data.stores import open_store
-from caffe_on_torch.data.transformer import make_transformer
-from caffe_on_torch.errors import DefinitionError
-from caffe_on_torch.layers.base import Layer, at_least, register_layer
-from caffe_on_torch.proto import schema
+from caffe_on_torch.data.transformer import upload
+from caffe_on_torch.errors import DataError, DefinitionError, located
+from caffe_on_torch.layers.base import Layer, at_least, check_shape, register_layer
+from caffe_on_torch.layers.fillers import constant, fill
+from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Shape
 from caffe_on_torch.rng import RandomStream
+
+log = logging.getLogger(__name__)
+
+
+class Source(Layer):
+    """A layer without bottoms. Its `setup` sets `shapes`, those of its first tops."""
+
+    num_bottoms = 0
+    shapes: list[Shape]
+    _anchor: Tensor
+
+    def __init__(self, spec: Message, stream: RandomStream) -> None:
+        super().__init__(spec, stream)
+        # Follows .to() and .double().
+        self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        return self.shapes[: self.top_count]
+
+    def as_top(self, array: NDArray[Any]) -> Tensor:
+        anchor: Any = self._buffers["_anchor"]
+        return upload(array, anchor.device).to(anchor.dtype)
+
+
+def positive(param: Message, field: str) -> int:
+    value = getattr(param, field)
+    if not 0 < value < 2**31:
+        raise DefinitionError(f"{field} is {value}; it must be positive.")
+    return value
+
+
+def _one_for_each(values: Any, tops: int, what: str) -> list[Any]:
+    if len(values) not in (1, tops):
+        raise DefinitionError(
+            f"there are {len(values)} {what} for {tops} tops. Give one, or one for each."
+        )
+    return list(values) * (tops // len(values))
 
 
 @register_layer("Input")
@@ -25,47 +64,94 @@ class Input(Layer):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         shapes = [tuple(shape.dim) for shape in self.spec.input_param.shape] or [()]
-        tops = self.top_count
-        if len(shapes) not in (1, tops):
-            raise DefinitionError(
-                f"there are {len(shapes)} shapes for {tops} tops. Give one, or one for each."
-            )
-        return shapes * (tops // len(shapes))
+        return _one_for_each(shapes, self.top_count, "shapes")
 
 
-@register_layer("Data")
-class Data(Layer):
-    """Batches of images and labels from a database, in key order, wrapping round at the end."""
+@register_layer("DummyData")
+class DummyData(Source):
+    """Tops from fillers. Constant ones are filled once, so what is written to them stays."""
 
-    num_bottoms = 0
-    num_tops = range(1, 3)
+    num_tops = at_least(1)
+
+    def setup(self, *bottoms: Shape) -> None:
+        param, tops = self.spec.dummy_data_param, self.top_count
+        legacy = {name: getattr(param, name) for name in ("num", "channels", "height", "width")}
+        if not any(legacy.values()):
+            shapes = _one_for_each([shape.dim for shape in param.shape], tops, "shapes")
+        elif param.shape:
+            raise DefinitionError(f"both `shape` and the old {list(legacy)} are given. Keep one.")
+        else:
+            sizes = (_one_for_each(v, tops, f"values of {name}") for name, v in legacy.items())
+            shapes = list(zip(*sizes, strict=True))
+        self.shapes = [check_shape(tuple(shape)) for shape in shapes]
+        self.fillers = _one_for_each(param.data_filler or [constant(0)], tops, "data_fillers")
+        for index, (shape, filler) in enumerate(zip(self.shapes, self.fillers, strict=True)):
+            # Random fillers run here only to be checked: Caffe draws nothing until a forward pass.
+            values = torch.from_numpy(fill(shape, filler, RandomStream(0)))
+            if filler.type == "constant":
+                self.register_buffer(f"top{index}", values, persistent=False)
+
+    def constant_top(self, index: int) -> Tensor | None:
+        """The tensor that every pass gives as this top, if its filler is constant."""
+        return self._buffers.get(f"top{index}")
+
+    def forward(self) -> list[Tensor]:
+        tops = []
+        for index, (shape, filler) in enumerate(zip(self.shapes, self.fillers, strict=True)):
+            top = self.constant_top(index)
+            tops.append(self.as_top(fill(shape, filler, self.stream)) if top is None else top)
+        return tops
+
+
+@register_layer("MemoryData")
+class MemoryData(Source):
+    """Batches from the arrays given to `set_arrays`, in order, wrapping round at the end."""
+
+    num_tops = 2
+    # Caffe's labels are [N] until the first pass, and [N, 1, 1, 1] from then on.
     shapes_vary = True
 
     def setup(self, *bottoms: Shape) -> None:
-        param = self.spec.data_param
-        if not 0 < param.batch_size < 2**31:
-            raise DefinitionError(f"batch_size is {param.batch_size}; it must be positive.")
-        cropper, self.normaliser = make_transformer(self.spec.transform_param, self.training)
-        store = open_store(param.source, schema.enum_name(param, "backend"))
-        source = DatabaseBatches(store, param.batch_size, cropper)
-        # Caffe seeds its transformer twice and its thread once (base_data_layer.cpp).
-        words = self.stream.words(3 if cropper.is_random else 1).tolist()
-        seed = words[1] if cropper.is_random else 0
-        # The thread's word is free, so rand_skip moves no other random number.
-        skip = words[-1] % param.rand_skip if param.rand_skip else 0
-        position, self.first_shape = source.start(skip, RandomStream(seed))
-        self.batches = Prefetcher(source, position, param.prefetch)
+        fields = ("batch_size", "channels", "height", "width")
+        shape = tuple(positive(self.spec.memory_data_param, field) for field in fields)
+        self.shapes = [shape, shape[:1]]
+        self.arrays: tuple[NDArray[Any], ...] = ()
+        self.position = 0
 
-    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        return [self.first_shape, self.first_shape[:1]][: self.top_count]
+    def set_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
+        """Start again on N images and N labels. Arrays are not copied, so later edits show."""
+        data, labels = np.asarray(data), np.asarray(labels)
+        batch_size, *image = self.shapes[0]
+        with located(self.place):
+            if not {data.dtype.kind, labels.dtype.kind} <= set("biuf"):
+                raise DataError(f"the arrays hold {data.dtype} and {labels.dtype}. Give numbers.")
+            if list(data.shape[1:]) != image or not len(data) or len(data) % batch_size:
+                raise DataError(
+                    f"the data has shape {list(data.shape)}. Give N images of shape {image}, "
+                    f"where N is a multiple of the batch size, {batch_size}."
+                )
+            if labels.shape[:1] != data.shape[:1] or labels.size != len(data):
+                raise DataError(
+                    f"the labels have shape {list(labels.shape)}. Give one for each of the "
+                    f"{len(data)} images."
+                )
+        if self.spec.HasField("transform_param"):
+            log.warning(f"{self.place}: as in Caffe, transform_param does not apply to arrays.")
+        self.arrays, self.position = (data, labels.reshape(-1, 1, 1, 1)), 0
 
-    def differences(self, *bottoms: Shape) -> Iterator[str]:
-        if self.spec.data_param.rand_skip:
-            yield "rand_skip skips records here; Caffe ignores it."
+    def forward(self) -> list[Tensor]:
+        if not self.arrays:
+            raise DataError(
+                "there is no data yet. Call this layer's set_arrays(data, labels), or in pycaffe "
+                "the net's set_input_arrays."
+            )
+        rows = slice(self.position, self.position + self.shapes[0][0])
+        self.position = rows.stop % len(self.arrays[0])
+        return [self.as_top(_for_torch(array[rows])) for array in self.arrays]
 
-    def forward(self) -> Tensor | tuple[Tensor, Tensor]:
-        crops, labels = next(self.batches)
-        images = self.normaliser(crops)
-        if self.top_count == 1:
-            return images
-        return images, self.normaliser.upload(labels).to(images.dtype)
+
+def _for_torch(array: NDArray[Any]) -> NDArray[Any]:
+    """The array itself, unless torch cannot wrap it."""
+    if array.flags.carray and array.dtype.isnative:
+        return array
+    return array.astype(array.dtype.newbyteorder("="), order="C")

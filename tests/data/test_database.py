@@ -1,16 +1,16 @@
-import copy
 import gc
-import pickle
 import threading
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 
 from caffe_on_torch.data.stores import write_lmdb
-from caffe_on_torch.proto import binary
+from caffe_on_torch.proto import binary, schema
 from caffe_on_torch.proto.stored import StoredBlob
 from tests.compare import assert_close
+from tests.data.samples import assert_copies_continue, batches, encoded, picture, write_mean
 from tests.helpers import build, data_layer, images, make_lmdb, refused
 from tests.reference.packing import seeded
 
@@ -30,21 +30,7 @@ TRANSFORMS = {
 @pytest.fixture
 def database():
     make_lmdb("db", images(10))
-    binary.write_blob("mean", StoredBlob(seeded((1, 3, 6, 7), 0, 0, 255), legacy=True))
-
-
-def batches(net, count):
-    return [net() for _ in range(count)]
-
-
-@pytest.fixture
-def assert_batches_match_caffe(caffe, device):
-    def check(prototxt, phase="TRAIN"):
-        expected = caffe("nets.batches", prototxt=prototxt, phase=phase, seed=11, count=4)
-        net = build(prototxt, phase, seed=11).to(device)
-        assert_close(batches(net, 4), expected["batches"], 0)
-
-    return check
+    write_mean((3, 6, 7))
 
 
 @pytest.mark.parametrize("case", TRANSFORMS)
@@ -90,12 +76,8 @@ def test_rand_skip_starts_within_that_many_records():
     assert starts == {(i, i + 1) for i in range(5)}
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
-def test_a_copy_continues_from_the_same_place(duplicate, database):
-    net = build(data_layer(transform=TRANSFORMS["everything"]))
-    batches(net, 2)
-    twin = duplicate(net)
-    assert_close(batches(twin, 5), batches(net, 5), 0)
+def test_a_copy_continues_from_the_same_place(database):
+    assert_copies_continue(build(data_layer(transform=TRANSFORMS["everything"])))
 
 
 def test_the_thread_ends_with_its_net(database):
@@ -115,6 +97,7 @@ def test_the_thread_ends_with_its_net(database):
         (data_layer("nowhere"), "no database folder 'nowhere'. Relative paths start from"),
         (data_layer("."), "is not an LMDB"),
         (data_layer().replace("backend: LMDB", ""), "is an LMDB, but is opened as LevelDB"),
+        (data_layer(transform="force_color: true force_gray: true"), "Keep one"),
         (data_layer(batch_size=0), "batch_size is 0"),
         (data_layer(transform="crop_size: 7"), "crop_size 7 is larger than the image, [3, 6, 7]"),
         (data_layer(transform="mean_value: [1, 2]"), "2 mean_values for an image with 3 channels"),
@@ -160,4 +143,59 @@ def test_bad_record_is_named_when_its_batch_is_reached():
 def test_mixed_sizes_in_a_batch_are_refused():
     make_lmdb("db", [*images(2), *images(2, (3, 7, 6))])
     with refused("record '00000002'", "shape [3, 7, 6], but its batch began with [3, 6, 7]"):
+        build(data_layer())()
+
+
+def make_encoded(contents):
+    datums = [schema.Datum(data=c, label=i, encoded=True) for i, c in enumerate(contents)]
+    write_lmdb("db", [(b"%d" % i, datum.SerializeToString()) for i, datum in enumerate(datums)])
+
+
+@pytest.mark.parametrize(
+    ("channels", "transform"),
+    [
+        ([3, 3, 3], TRANSFORMS["everything"]),
+        ([1, 1, 1], "mirror: true"),
+        ([4, 4, 4], "crop_size: 5"),
+        ([1, 3, 4], "force_color: true"),
+        ([1, 3, 4], "force_gray: true"),
+    ],
+    ids=["color", "gray", "alpha", "force_color", "force_gray"],
+)
+def test_encoded_records(channels, transform, assert_batches_match_caffe):
+    make_encoded([encoded(picture((6, 7, c), seed)) for seed, c in enumerate(channels)])
+    write_mean((3, 6, 7))
+    assert_batches_match_caffe(data_layer(batch_size=2, transform=transform))
+
+
+def test_jpeg_records(assert_batches_match_caffe):
+    # Builds of libjpeg differ in how they enlarge subsampled colour, so this has none.
+    full = cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444
+    make_encoded([encoded(picture((9, 12, 3), seed), ".jpg", *full) for seed in range(2)])
+    assert_batches_match_caffe(data_layer(batch_size=1))
+
+
+def test_force_encoded_color_acts_though_caffe_ignores_it(caffe, caplog):
+    gray = picture((6, 7, 1))
+    make_encoded([encoded(gray)])
+    prototxt = data_layer(batch_size=1).replace("backend", "force_encoded_color: true backend")
+    theirs = caffe("nets.batches", prototxt=prototxt, phase="TEST", seed=1, count=1)
+    assert theirs["batches"][0]["data"].shape == (1, 1, 6, 7)
+    assert_close(build(prototxt)()["data"][0], gray.transpose(2, 0, 1).repeat(3, 0), 0)
+    assert "force_encoded_color acts as force_color" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"not an image", "cannot decode"),
+        (b"", "cannot decode"),
+        (encoded(picture((6, 7, 3)).astype(np.uint16)), "uint16 values. Set force_color"),
+        (encoded(picture((6, 7, 1))), "began with [3, 6, 7]. For encoded images, set force_color"),
+    ],
+    ids=["text", "empty", "16_bits", "gray_among_color"],
+)
+def test_bad_encoded_record_is_named(content, message):
+    make_encoded([encoded(picture((6, 7, 3))), content])
+    with refused("db, record '1'", message):
         build(data_layer())()

@@ -1,0 +1,115 @@
+"""Writing databases that Caffe reads, in bounded memory."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import TypeAlias
+
+import lmdb
+
+from caffe_on_torch.data.datum import Record
+from caffe_on_torch.errors import DataError
+from caffe_on_torch.extras import require
+from caffe_on_torch.files import StrPath, working_directory_hint
+
+Commit: TypeAlias = Callable[[list[Record]], None]
+Put: TypeAlias = Callable[[bytes, bytes], None]
+
+TRANSACTION_BYTES = 2**25
+_RECORD_OVERHEAD = 200  # of the Python objects that wait for a commit
+
+
+@contextmanager
+def _lmdb(folder: Path) -> Iterator[Commit]:
+    def commit(records: list[Record]) -> None:
+        while True:
+            try:
+                with environment.begin(write=True) as transaction:
+                    transaction.cursor().putmulti(records)
+                return
+            except lmdb.MapFullError:
+                environment.set_mapsize(2 * environment.info()["map_size"])
+
+    # Caffe reads only version 0 of the format.
+    with lmdb.open(str(folder), lib_version=0, lock=False, sync=False) as environment:
+        yield commit
+        environment.sync(True)
+
+
+@contextmanager
+def _leveldb(folder: Path) -> Iterator[Commit]:
+    plyvel = require("plyvel", "leveldb")
+
+    def commit(records: list[Record]) -> None:
+        with database.write_batch(sync=True) as batch:
+            for key, value in records:
+                batch.put(key, value)
+
+    try:
+        with plyvel.DB(os.fsencode(folder), create_if_missing=True, block_size=2**16) as database:
+            yield commit
+    except plyvel.Error as error:
+        raise OSError(error) from None
+
+
+_BACKENDS: dict[str, Callable[[Path], AbstractContextManager[Commit]]] = {
+    "LMDB": _lmdb,
+    "LEVELDB": _leveldb,
+}
+
+
+@contextmanager
+def _writing(path: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except (lmdb.Error, OSError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise DataError(
+            f"{path}: cannot be written: {reason}.{working_directory_hint(path)}"
+        ) from None
+
+
+@contextmanager
+def _buffered(folder: Path, backend: str) -> Iterator[Put]:
+    waiting: list[Record] = []
+    size = 0
+
+    def put(key: bytes, value: bytes) -> None:
+        nonlocal size
+        waiting.append((key, value))
+        size += len(value) + _RECORD_OVERHEAD
+        if size >= TRANSACTION_BYTES:
+            commit(waiting)
+            waiting.clear()
+            size = 0
+
+    with _BACKENDS[backend](folder) as commit:
+        yield put
+        commit(waiting)
+
+
+@contextmanager
+def extended_database(path: StrPath, backend: str) -> Iterator[Put]:
+    """Yield a function that adds a record to a database, which is created if it is missing."""
+    with _writing(path), _buffered(Path(path), backend) as put:
+        yield put
+
+
+@contextmanager
+def new_database(path: StrPath, backend: str) -> Iterator[Put]:
+    """Likewise, but `path` must be free, and the database appears there only once it is whole."""
+    if os.path.lexists(path):
+        raise DataError(f"{path} already exists. Remove it, or choose another name.")
+    target = Path(path).absolute()
+    scratch = target.with_name(f".{secrets.token_hex(6)}.partial")
+    with _writing(path):
+        scratch.mkdir()
+        try:
+            with _buffered(scratch, backend) as put:
+                yield put
+            scratch.rename(target)  # fails if a database has appeared there meanwhile
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
