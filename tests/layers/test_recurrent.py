@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.compare import assert_close
-from tests.helpers import build, layer, linear, refused, run_layer
+from tests.helpers import build, data_layer, images, layer, linear, make_lmdb, refused, run_layer
 from tests.parity import (
     as_arrays,
     compare_net,
@@ -16,6 +16,7 @@ from tests.parity import (
     seed_weights,
     weights_of,
 )
+from tests.training import caffe_snapshots, our_solver
 
 T, N, H = 4, 3, 5
 X, STATIC, STATE = (T, N, 2, 3), (N, 2, 2), (1, N, H)
@@ -198,6 +199,45 @@ def test_autocast(kind, device):
         narrow = net(**inputs)["y0"]
     narrow.sum().backward()
     assert_close(narrow.float(), net(**inputs)["y0"], 0.05)  # bfloat16 has 8 bits
+
+
+@each_kind
+def test_export_carries_the_state(kind, device):
+    prototxt, inputs = one_layer(body(kind), [X, CONT])
+    net = build(prototxt, "TEST").to(device)
+    tensors = tuple(torch.tensor(array, device=device) for array in inputs.values())
+    exported = torch.export.export(copy.deepcopy(net), tensors).module()
+    for _ in range(2):
+        assert_close(exported(*tensors), net(*tensors))
+
+
+@each_kind
+def test_training_with_a_carried_state_tracks_caffe(kind, caffe, device):
+    # A batch of 4 is 2 steps of 2 streams, and labels of 0 and 1 serve as cont.
+    make_lmdb("db", images(7, (1, 2, 3)), classes=2)
+    net = (
+        data_layer(transform="scale: 0.01")
+        + layer("Reshape", "data", "x", "reshape_param { shape { dim: [2, 2, 6] } }")
+        + layer("Reshape", "label", "cont", "reshape_param { shape { dim: [2, 2] } }")
+        + layer(kind, "x cont", "h", options())
+        + layer("TanH", "h", "y")
+        + layer("Reduction", "y", "loss", "reduction_param { operation: SUMSQ } loss_weight: 1")
+    )
+    (expected,) = caffe_snapshots(caffe, "Adam", "", [10], net)
+    solver = our_solver(device, "Adam", net=net)
+    solver.step(10)
+    assert_close(weights_of(solver.net), expected, 1e-4)
+
+
+@each_kind
+def test_an_in_place_relu_leaves_the_gradient_true(kind, device):
+    inputs = as_arrays({"x": X, "cont": CONT})
+    start = "force_backward: true " + input_layer(inputs) + layer(kind, "x cont", "h", options())
+    in_place, apart = (
+        run_whole(build(start + layer("ReLU", "h", top), seed=1).to(device), inputs, "seeded")
+        for top in ("h", "y")
+    )
+    assert_close(in_place["weight_diffs"], apart["weight_diffs"])
 
 
 EXPOSED = body("LSTM", "expose_hidden: true")
