@@ -148,6 +148,19 @@ def write_solver_state(path: StrPath, state: SolverState) -> None:
     _write(path, wire.splice(header.SerializeToString(), _HISTORY, history))
 
 
+def read_net(path: StrPath) -> schema.Message:
+    """A whole NetParameter. `read_weights` is faster, and also reads the files of forks."""
+    with _decoding(path, "a binary net", WeightsError) as content:
+        net = schema.NetParameter.FromString(bytes(content))
+        if not (net.layer or net.layers):
+            raise DecodeError("it has no layers")
+    return net
+
+
+def write_net(path: StrPath, net: schema.Message) -> None:
+    _write(path, [net.SerializeToString()])
+
+
 @contextmanager
 def _decoding(path: StrPath, what: str, error: type[CaffeError]) -> Iterator[memoryview]:
     with reading(path, error) as file:
