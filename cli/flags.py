@@ -29,6 +29,23 @@ CAFFE_FLAGS: dict[str, dict[str, Any]] = {
     "sighup_effect": {"type": _EFFECT, "default": "snapshot", "help": "What SIGHUP does."},
 }
 
+BACKEND = click.Choice(["lmdb", "leveldb"], case_sensitive=False)
+_SIZE = {"type": click.IntRange(min=0), "metavar": "N", "default": 0}
+_BOOLEAN: dict[str, Any] = {"is_flag": True, "default": False}
+
+# Those of Caffe's tools, each of which accepts only its own.
+TOOL_FLAGS: dict[str, dict[str, Any]] = {
+    "backend": {"type": BACKEND, "default": "lmdb", "show_default": True, "help": "The kind of database."},
+    "gray": _BOOLEAN | {"help": "Read images as one channel."},
+    "shuffle": _BOOLEAN | {"help": "Store the images in a random order."},
+    "resize_height": _SIZE | {"help": "Resize the images to this height."},
+    "resize_width": _SIZE | {"help": "Resize the images to this width."},
+    "check_size": _BOOLEAN | {"help": "Stop if the images differ in size."},
+    "encoded": _BOOLEAN | {"help": "Store image files rather than pixels."},
+    "encode_type": {"metavar": "png|jpg|...", "default": "", "help": "Store files of this type."},
+}
+_BOOLEANS = [name for name, settings in TOOL_FLAGS.items() if "is_flag" in settings]
+
 # glog's, which also come from GLOG_<name> in the environment.
 LOG_FLAGS: dict[str, dict[str, Any]] = {
     "log_dir": {"metavar": "DIR", "help": "Also write the log to a file in this folder."},
@@ -39,12 +56,25 @@ _IDLE_BOOLEANS = ("logtostderr", "alsologtostderr", "colorlogtostderr", "stop_lo
 _IDLE_VALUES = ("v", "vmodule", "stderrthreshold", "logbuflevel", "logbufsecs", "max_log_size")
 
 
-def options(*used: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command all of the flags, and pass it those in `used`, and the log's."""
+def tool_options(*used: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command these of the tools' flags, and the log's."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         for name, settings in reversed(LOG_FLAGS.items()):
             command = click.option(f"--{name}", envvar=f"GLOG_{name}", **settings)(command)
+        for name in reversed(used):
+            spelling = f"--{name}/--no{name}" if name in _BOOLEANS else f"--{name}"
+            command = click.option(spelling, **TOOL_FLAGS[name])(command)
+        return command
+
+    return decorate
+
+
+def options(*used: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command all of the flags, and pass it those in `used`, and the log's."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        command = tool_options()(command)
         for name in reversed([*used, *(name for name in CAFFE_FLAGS if name not in used)]):
             settings = CAFFE_FLAGS[name] | {"show_default": True}
             if name not in used:
@@ -72,14 +102,25 @@ def respell(arguments: Sequence[str]) -> list[str]:
                 flags.append("--help")
             elif name == "version":
                 return ["--version"]
+            elif name.removeprefix("no") in _BOOLEANS:
+                flags.append(_boolean(name, value) if equals else f"--{name}")
             elif name.removeprefix("no") not in _IDLE_BOOLEANS:
-                if name not in (*CAFFE_FLAGS, *LOG_FLAGS, *_IDLE_VALUES):
-                    advice = did_you_mean(name, CAFFE_FLAGS | LOG_FLAGS)
+                if name not in (*CAFFE_FLAGS, *TOOL_FLAGS, *LOG_FLAGS, *_IDLE_VALUES):
+                    advice = did_you_mean(name, CAFFE_FLAGS | TOOL_FLAGS | LOG_FLAGS)
                     raise click.UsageError(f"unknown flag {argument!r}.{advice}")
                 given = value if equals else _value_of(argument, rest)
                 if name not in _IDLE_VALUES:
                     flags.append(f"--{name}={given}")
     return [words[0], *flags, "--", *words[1:]] if words else ["--help"]
+
+
+def _boolean(name: str, value: str) -> str:
+    if name in _BOOLEANS and value.lower() in ("1", "t", "true", "y", "yes"):
+        return f"--{name}"
+    if name in _BOOLEANS and value.lower() in ("0", "f", "false", "n", "no"):
+        return f"--no{name}"
+    plain = name.removeprefix("no")
+    raise click.UsageError(f"--{name} is {value!r}; write --{plain}=true or --{plain}=false.")
 
 
 def _value_of(flag: str, rest: Iterator[str]) -> str:

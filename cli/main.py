@@ -10,12 +10,12 @@ import click
 
 from caffe_on_torch import CaffeError, __version__
 
-from . import flags, glog
+from . import flags, glog, tools
 
 log = logging.getLogger("caffe_on_torch.cli")
 
 
-@click.group()
+@click.group(commands=tools.COMMANDS)
 @click.version_option(__version__, message="caffe-on-torch %(version)s")
 def cot() -> None:
     """Caffe, running on PyTorch. Write `cot` where you wrote `caffe`.

@@ -10,9 +10,13 @@ _SECONDS_BETWEEN_DRAWS = 0.2
 
 @contextmanager
 def progress_bar(
-    label: str, done: int, total: int, loss: Callable[[], float | None] = lambda: None
+    label: str,
+    done: int,
+    total: int,
+    loss: Callable[[], float | None] = lambda: None,
+    unit: str = "iter",
 ) -> Iterator[Callable[[int], None]]:
-    """Yield a function to call with the number of iterations done."""
+    """Yield a function to call with the number of units done."""
     if not sys.stderr.isatty():
         yield lambda _: None
         return
@@ -41,7 +45,7 @@ def progress_bar(
             drawn = time.monotonic()
             value, speed = loss(), bar.tasks[0].speed
             status = [f"loss {value:.4g}"] if value is not None else []
-            status += [f"{speed:.1f} iter/s"] if speed else []
+            status += [f"{speed:.1f} {unit}/s"] if speed else []
             bar.update(task, completed=done, status="  ".join(status), refresh=True)
 
     with bar:

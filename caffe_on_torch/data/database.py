@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from caffe_on_torch.data.datum import Image, Record, decode_datum
+from caffe_on_torch.data.datum import Image, Record
 from caffe_on_torch.data.parallel import parallel_map
-from caffe_on_torch.data.stores import RecordStore, cycle, record_place
+from caffe_on_torch.data.stores import RecordStore, cycle, decode_record, record_place
 from caffe_on_torch.data.transformer import Cropper, Crops
-from caffe_on_torch.errors import DataError
 from caffe_on_torch.proto.stored import Floats, Shape
 from caffe_on_torch.rng import RandomStream
 
@@ -51,13 +51,7 @@ class DatabaseBatches:
             yield (crops, np.array(labels, np.float32)), Position(batch[-1][0], random_state)
 
     def _decode(self, records: list[Record]) -> tuple[Sequence[Image], Sequence[int]]:
-        def decode(record: Record) -> tuple[Image, int]:
-            try:
-                return decode_datum(record[1], self.color)
-            except DataError as error:
-                error.locate(record_place(self.store, record[0]))
-                raise
-
+        decode = partial(decode_record, self.store, self.color)
         images, labels = zip(*parallel_map(decode, records), strict=True)
         self.cropper.check(images, lambda index: record_place(self.store, records[index][0]))
         return images, labels

@@ -16,6 +16,9 @@ Image: TypeAlias = NDArray[Any]
 Record: TypeAlias = tuple[bytes, bytes]
 
 _parse = schema.Datum.FromString
+# float_data is not packed: on the wire, each value follows its own tag.
+_TAGGED_FLOAT = np.dtype([("tag", np.uint8), ("value", "<f4")])
+_FLOAT_TAG = schema.Datum(float_data=[0]).SerializeToString()[0]
 
 
 def decode_datum(value: bytes, color: bool | None = None) -> tuple[Image, int]:
@@ -42,6 +45,7 @@ def encode_datum(image: Image, label: int | None, **fields: Any) -> bytes:
     datum = schema.Datum(channels=channels, height=height, width=width, label=label, **fields)
     if image.dtype == np.uint8:
         datum.data = image.tobytes()
-    else:
-        datum.float_data.extend(image.ravel().tolist())
-    return datum.SerializeToString()
+        return datum.SerializeToString()
+    values = np.empty(image.shape, _TAGGED_FLOAT)
+    values["tag"], values["value"] = _FLOAT_TAG, image
+    return datum.SerializeToString() + values.tobytes()

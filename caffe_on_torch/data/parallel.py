@@ -2,14 +2,16 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _MOST_THREADS = 16
+_BYTES_HELD = 2**25
 # For quicker items, passing the GIL around costs more than a second core gives.
 _SECONDS_WORTH_A_THREAD = 2e-4
 
@@ -24,6 +26,17 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item]) -> l
         return [first, *map(function, items[1:])]
     with ThreadPoolExecutor(threads, "caffe-on-torch decode") as pool:
         return [first, *pool.map(function, items[1:])]
+
+
+def parallel_stream(
+    function: Callable[[Item], Result], items: Iterable[Item], size: Callable[[Result], int]
+) -> Iterator[Result]:
+    """`parallel_map` for any number of items. `size` gives a result's bytes, to bound memory."""
+    rest, count = iter(items), _MOST_THREADS
+    while group := list(islice(rest, count)):
+        results = parallel_map(function, group)
+        yield from results
+        count = min(max(_BYTES_HELD // (max(map(size, results)) + 1), _MOST_THREADS), 256)
 
 
 def _cores() -> int:

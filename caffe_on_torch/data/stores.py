@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Protocol
 
 import lmdb
 
-from caffe_on_torch.data.datum import Record
+from caffe_on_torch.data.datum import Image, Record, decode_datum
 from caffe_on_torch.data.writers import extended_database
 from caffe_on_torch.errors import DataError
 from caffe_on_torch.extras import require
@@ -30,13 +30,21 @@ def open_store(path: str, backend: str) -> RecordStore:
     if not path or not Path(path).is_dir():
         raise DataError(
             f"there is no database folder {path!r}.{working_directory_hint(path)} "
-            "Create it, or correct `source`."
+            "Create it, or correct the path."
         )
     return LmdbStore(path) if backend == "LMDB" else LevelDbStore(path)
 
 
 def record_place(store: RecordStore, key: bytes) -> str:
     return f"{store.path}, record {key.decode(errors='replace')!r}"
+
+
+def decode_record(store: RecordStore, color: bool | None, record: Record) -> tuple[Image, int]:
+    try:
+        return decode_datum(record[1], color)
+    except DataError as error:
+        error.locate(record_place(store, record[0]))
+        raise
 
 
 def cycle(store: RecordStore, after: bytes | None = None) -> Iterator[Record]:
@@ -61,7 +69,7 @@ class LmdbStore:
         self._folder = Path(path).absolute()
         file = self._folder / "data.mdb"
         if not file.is_file():
-            advice = "Use `backend: LEVELDB`." if (self._folder / "CURRENT").exists() else ""
+            advice = "Set `backend` to LEVELDB." if (self._folder / "CURRENT").exists() else ""
             raise DataError(f"{path} is not an LMDB: it has no data.mdb. {advice}".strip())
         status = file.stat()
         with self._opening:
@@ -110,7 +118,7 @@ class LevelDbStore:
         if not (self._folder / "CURRENT").is_file():
             if (self._folder / "data.mdb").exists():
                 raise DataError(
-                    f"{path} is an LMDB, but is opened as LevelDB. Add `backend: LMDB`."
+                    f"{path} is an LMDB, but is opened as LevelDB. Set `backend` to LMDB."
                 )
             raise DataError(f"{path} is not a LevelDB: it has no file named CURRENT.")
         plyvel = require("plyvel", "leveldb")

@@ -1,9 +1,10 @@
 """Writing databases that Caffe reads, in bounded memory."""
 
+import logging
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TypeAlias
@@ -14,6 +15,8 @@ from caffe_on_torch.data.datum import Record
 from caffe_on_torch.errors import DataError
 from caffe_on_torch.extras import require
 from caffe_on_torch.files import StrPath, working_directory_hint
+
+log = logging.getLogger(__name__)
 
 Commit: TypeAlias = Callable[[list[Record]], None]
 Put: TypeAlias = Callable[[bytes, bytes], None]
@@ -113,3 +116,16 @@ def new_database(path: StrPath, backend: str) -> Iterator[Put]:
             scratch.rename(target)  # fails if a database has appeared there meanwhile
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def write_database(path: StrPath, backend: str, records: Iterable[Record]) -> None:
+    """Fill a `new_database`, logging progress as Caffe's tools do."""
+    count = 0
+    with new_database(path, backend) as put:
+        log.info(f"Opened {backend.lower()} {path}")
+        for count, (key, value) in enumerate(records, 1):
+            put(key, value)
+            if count % 1000 == 0:
+                log.info(f"Processed {count} files.")
+    if count % 1000:
+        log.info(f"Processed {count} files.")

@@ -70,7 +70,7 @@ def test_damage_is_reported(pattern):
 
 
 def test_wrong_backend_is_named():
-    with refused("db is not an LMDB", "backend: LEVELDB"):
+    with refused("db is not an LMDB", "`backend` to LEVELDB"):
         build(data_layer())
     with refused(". is not a LevelDB"):
         build(LAYER.replace('"db"', '"."'))
