@@ -19,7 +19,7 @@ class ReplayedUpdate(Update):
     def __init__(self, net: Net, optimizer: CaffeOptimizer, param: Message) -> None:
         super().__init__(net, optimizer, param)
         self._gradients: Replay[tuple[Evaluation, list[Tensor | None]]] = Replay()
-        self._update: Replay[Tensor | None] = Replay()
+        self._update: Replay[tuple[Tensor | None, list[Tensor | None]]] = Replay()
         self._rate = torch.zeros((), device=net.device)
 
     def _weights(self) -> Hashable:
@@ -37,8 +37,7 @@ class ReplayedUpdate(Update):
 
         key = (self._weights(), tuple(layer.training for layer in self.net.layers))
         result, gradients = self._gradients(passes, [x for f in fetched for x in f.values()], key)
-        for tensor, gradient in zip(self.tensors, gradients, strict=True):
-            tensor.grad = gradient
+        self._show(gradients)
         return result._replace(loss=result.loss.clone())
 
     def apply(self, rate: float | Tensor) -> None:
@@ -47,9 +46,9 @@ class ReplayedUpdate(Update):
             super().apply(rate)
             return
 
-        def update(_: Sequence[Tensor]) -> Tensor | None:
+        def update(_: Sequence[Tensor]) -> tuple[Tensor | None, list[Tensor | None]]:
             Update.apply(self, self._rate)
-            return self.norm
+            return self.norm, [tensor.grad for tensor in self.tensors]
 
         key = (
             self._weights(),
@@ -61,4 +60,10 @@ class ReplayedUpdate(Update):
             (param.clip_gradients, param.iter_size, param.snapshot_diff),
         )
         self._rate.fill_(rate)
-        self.norm = self._update(update, [], key)
+        self.norm, diffs = self._update(update, [], key)
+        self._show(diffs)
+
+    def _show(self, gradients: list[Tensor | None]) -> None:
+        """A replay fills these tensors, but runs none of the Python that assigns them."""
+        for tensor, gradient in zip(self.tensors, gradients, strict=True):
+            tensor.grad = gradient
