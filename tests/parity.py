@@ -63,10 +63,11 @@ def weight_diffs_of(net):
 
 def _output_diffs(net, outputs, backward):
     """Seeded diffs for the outputs that have no loss weight."""
+    weighted = {net.graph.values[value].name for value in net.graph.loss_weights}
     return {
         name: torch.from_numpy(seeded(top.shape, 500 + index)).to(top)
         for index, (name, top) in enumerate(outputs.items())
-        if backward == "seeded" and net.graph.outputs[name] not in net.graph.loss_weights
+        if backward == "seeded" and name not in weighted
     }
 
 
