@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from caffe_on_torch.errors import DefinitionError
-from caffe_on_torch.layers.base import Buffers, Layer, Reads, canonical_axis, register_layer
+from caffe_on_torch.layers.base import Buffers, Layer, canonical_axis, register_layer
 from caffe_on_torch.layers.fillers import constant
 from caffe_on_torch.proto.stored import Shape
 
@@ -29,15 +29,14 @@ class ReLU(Layer):
 class PReLU(Layer):
     """y = max(x, 0) + a * min(x, 0), with a learned slope a for each channel, or for all."""
 
+    caffe_buffers = Buffers(works_in_place=True, backward_reads=("bottom",), copies_bottom=True)
+
     def setup(self, *bottoms: Shape) -> None:
         param = self.spec.prelu_param
         # A shared slope has no axes in Caffe; torch's shape, (1,), would change a snapshot's bytes.
         shape = () if param.channel_shared else bottoms[0][1:2]
         filler = param.filler if param.HasField("filler") else constant(0.25)
         self.weight = self.add_blob(shape, filler)
-        # In place, Caffe keeps a copy of the bottom.
-        reads: Reads = () if self.in_place else ("bottom",)
-        self.caffe_buffers = Buffers(works_in_place=True, backward_reads=reads)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         (bottom,) = bottoms
@@ -172,7 +171,7 @@ class Dropout(Layer):
 class Softmax(Layer):
     """y = exp(x) / sum of exp(x) along `axis`."""
 
-    caffe_buffers = Buffers(works_in_place=True, backward_reads=("top",))
+    caffe_buffers = Buffers(works_in_place=True, backward_reads=("top",), writes_diff="in backward")
 
     def setup(self, *bottoms: Shape) -> None:
         self.axis = self.spec.softmax_param.axis

@@ -95,8 +95,8 @@ class Power(Layer):
             reads: Reads = ("bottom",) if self.power == 2 else ("bottom", "top")
             self.caffe_buffers = Buffers(works_in_place=True, backward_reads=reads)
 
-    def differences(self, *bottoms: Shape) -> Iterator[str]:
-        if self.training and self.scale and self.power > 1 and self.power != 2:
+    def gradient_differences(self, *bottoms: Shape) -> Iterator[str]:
+        if self.scale and self.power > 1 and self.power != 2:
             yield "where shift + scale * x is 0, the gradient is 0. Caffe's is NaN."
 
     def forward(self, x: Tensor) -> Tensor:

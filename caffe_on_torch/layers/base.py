@@ -44,6 +44,7 @@ def check_shape(shape: Shape) -> Shape:
 
 
 Reads = tuple[Literal["bottom", "sign of bottom", "top"], ...]
+Pass = Literal["in forward", "in backward"]
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,12 @@ class Buffers:
     backward_reads: Reads = ()
     # Running in place leaves the sign of every value whose gradient matters.
     keeps_sign: bool = False
+    # In place, Caffe keeps a copy of the first bottom for its backward pass.
+    copies_bottom: bool = False
+    # When Caffe makes the top's diff one buffer with the bottom's, or with the layer's own blob's.
+    shares_diff: Pass | None = None
+    # When Caffe writes to the first bottom's diff even though no gradient is wanted there.
+    writes_diff: Pass | None = None
 
 
 class Layer(nn.Module):
@@ -103,6 +110,10 @@ class Layer(nn.Module):
 
     def differences(self, *bottoms: Shape) -> Iterator[str]:
         """A sentence for each bug of Caffe's that this layer would meet, and does not copy."""
+        return iter(())
+
+    def gradient_differences(self, *bottoms: Shape) -> Iterator[str]:
+        """Like `differences`, for the bugs that matter only if this layer runs backward."""
         return iter(())
 
     def add_blob(self, shape: Shape, filler: Message | None = None, learned: bool = True) -> Tensor:

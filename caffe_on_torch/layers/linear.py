@@ -89,6 +89,7 @@ class Parameter(Layer):
     """The top is a learned blob, which starts as zeros."""
 
     num_bottoms = 0
+    caffe_buffers = Buffers(shares_diff="in forward")
 
     def setup(self, *bottoms: Shape) -> None:
         self.weight = self.add_blob(tuple(self.spec.parameter_param.shape.dim))
@@ -96,9 +97,8 @@ class Parameter(Layer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [tuple(self.weight.shape)]
 
-    def differences(self, *bottoms: Shape) -> Iterator[str]:
-        if self.training:
-            yield f"Caffe overwrites {_LAST_PASS_ONLY}"
+    def gradient_differences(self, *bottoms: Shape) -> Iterator[str]:
+        yield f"Caffe overwrites {_LAST_PASS_ONLY}"
 
     def forward(self) -> Tensor:
         return self.weight.clone()
@@ -162,6 +162,13 @@ class Bias(_Broadcasting):
 class Scale(_Broadcasting):
     """y = a * x + b, where a is learned or is the second bottom."""
 
+    caffe_buffers = Buffers(
+        works_in_place=True,
+        backward_reads=("bottom",),
+        copies_bottom=True,
+        writes_diff="in backward",
+    )
+
     def setup(self, *bottoms: Shape) -> None:
         param = self.spec.scale_param
         self.axis = param.axis
@@ -171,8 +178,8 @@ class Scale(_Broadcasting):
         self.weight = self.add_blob(shape, filler) if learned else None
         self.bias = self.add_blob(shape, param.bias_filler) if param.bias_term else None
 
-    def differences(self, *bottoms: Shape) -> Iterator[str]:
-        if self.weight is not None and self.weight.numel() > 1 and self.training:
+    def gradient_differences(self, *bottoms: Shape) -> Iterator[str]:
+        if self.weight is not None and (self.weight.numel() > 1 or math.prod(bottoms[0]) == 1):
             before = bottoms[0][: canonical_axis(self.axis, bottoms[0])]
             if math.prod(before) == 1:
                 yield f"at batch size 1 Caffe overwrites {_LAST_PASS_ONLY}"

@@ -119,7 +119,7 @@ class SoftmaxWithLoss(Loss):
 
 @register_layer("InfogainLoss")
 class InfogainLoss(Loss):
-    """-H[label] . log softmax(x), where the matrix H is a third bottom or the file `source`."""
+    """The sum of -H[label] * log softmax(x). The matrix H is a third bottom, or in `source`."""
 
     num_bottoms = range(2, 4)
     num_tops = range(1, 3)
@@ -185,6 +185,8 @@ class MultinomialLogisticLoss(_OneLabelAnItem):
 @register_layer("HingeLoss")
 class HingeLoss(_OneLabelAnItem):
     """One against all: max(0, 1 - t x), or its square, with t = 1 at the label and else -1."""
+
+    caffe_buffers = Buffers(writes_diff="in forward")
 
     def setup(self, *bottoms: Shape) -> None:
         self.squared = schema.enum_name(self.spec.hinge_loss_param, "norm") == "L2"

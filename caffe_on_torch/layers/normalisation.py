@@ -17,7 +17,7 @@ from caffe_on_torch.proto.stored import Shape
 class LRN(Layer):
     """y = x * (k + alpha * mean of the neighbours' squares) ^ -beta."""
 
-    caffe_buffers = Buffers(backward_reads=("bottom", "top"))
+    caffe_buffers = Buffers(backward_reads=("bottom", "top"), writes_diff="in backward")
 
     def setup(self, *bottoms: Shape) -> None:
         param = self.spec.lrn_param
@@ -50,7 +50,7 @@ class BatchNorm(Layer):
     The blobs are decaying sums, not averages: of the means, of the variances, and of 1.
     """
 
-    caffe_buffers = Buffers(works_in_place=True)
+    caffe_buffers = Buffers(works_in_place=True, writes_diff="in backward")
 
     def setup(self, *bottoms: Shape) -> None:
         param = self.spec.batch_norm_param
@@ -118,7 +118,9 @@ class MVN(Layer):
         # In place, Caffe's backward pass also overwrites the diff that it goes on to read.
         reads: Reads = ("bottom", "top") if self.in_place else ("top",)
         self.caffe_buffers = Buffers(
-            works_in_place=True, backward_reads=reads if self.normalize_variance else ()
+            works_in_place=True,
+            backward_reads=reads if self.normalize_variance else (),
+            writes_diff="in backward",
         )
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:

@@ -1,6 +1,7 @@
 """Layers that move values without changing them."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -23,6 +24,9 @@ class Split(Layer):
         return x if self.top_count == 1 else (x,) * self.top_count
 
 
+_SAME_BUFFERS = replace(Split.caffe_buffers, shares_diff="in forward")
+
+
 def axis_or_legacy(param: Message, legacy: str) -> int:
     """`axis`, or the older field that it replaced."""
     if not param.HasField(legacy):
@@ -41,7 +45,7 @@ class Concat(Layer):
     def setup(self, *bottoms: Shape) -> None:
         self.axis = axis_or_legacy(self.spec.concat_param, "concat_dim")
         if len(bottoms) == 1:
-            self.caffe_buffers = Split.caffe_buffers
+            self.caffe_buffers = _SAME_BUFFERS
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         axis = canonical_axis(self.axis, bottoms[0])
@@ -71,7 +75,7 @@ class Slice(Layer):
                 "Give none, or one fewer than the tops."
             )
         if self.top_count == 1:
-            self.caffe_buffers = Split.caffe_buffers
+            self.caffe_buffers = _SAME_BUFFERS
 
     def _sizes(self, length: int) -> list[int]:
         if not self.points:
@@ -102,7 +106,7 @@ class Slice(Layer):
 class Flatten(Layer):
     """Merges the axes from `axis` to `end_axis`, inclusive, into one."""
 
-    caffe_buffers = Split.caffe_buffers
+    caffe_buffers = replace(Split.caffe_buffers, shares_diff="in backward")
 
     def setup(self, *bottoms: Shape) -> None:
         self.axis, self.end_axis = self.spec.flatten_param.axis, self.spec.flatten_param.end_axis
@@ -126,7 +130,7 @@ class Flatten(Layer):
 class Reshape(Layer):
     """Replaces `num_axes` axes from `axis` on. A dim of 0 is copied, and one of -1 inferred."""
 
-    caffe_buffers = Split.caffe_buffers
+    caffe_buffers = _SAME_BUFFERS
 
     def setup(self, *bottoms: Shape) -> None:
         param = self.spec.reshape_param

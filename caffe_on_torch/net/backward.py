@@ -1,13 +1,10 @@
-"""Which gradients Caffe computes, and where its reuse of buffers makes them wrong.
+"""Which gradients Caffe computes.
 
-Running a net whole leaves the first question to autograd. The log and the by-blob runner need the
+Running a net whole leaves that to autograd. The log and the by-blob runner need the
 answer ahead of time.
 """
 
-from collections.abc import Iterator, Mapping
-
-from caffe_on_torch.layers import Layer
-from caffe_on_torch.net.graph import Graph, Node
+from caffe_on_torch.net.graph import Graph
 
 
 def plan_backward(graph: Graph, force: bool) -> dict[int, tuple[bool, ...]]:
@@ -35,24 +32,3 @@ def plan_backward(graph: Graph, force: bool) -> dict[int, tuple[bool, ...]]:
             plan[index] = flags
             has_diff.update(value for value, flag in zip(node.bottoms, flags, strict=True) if flag)
     return plan
-
-
-def buffer_differences(
-    node: Node, overwriters: Mapping[int, list[Layer]], runs_backward: bool
-) -> Iterator[str]:
-    """A sentence for each way that Caffe would corrupt this node's values or gradients."""
-    (layer,) = node.layers
-    buffers = layer.caffe_buffers
-    if not buffers.works_in_place and any(layer in overwriters.get(v, ()) for v in node.bottoms):
-        yield "in place, Caffe overwrites the bottom while it reads it. Here it stays intact."
-        return
-    for what in buffers.backward_reads if runs_backward else ():
-        for value in node.tops if what == "top" else node.bottoms:
-            for writer in overwriters.get(value, ()):
-                if not (what == "sign of bottom" and writer.caffe_buffers.keeps_sign):
-                    yield (
-                        f"Caffe's gradient is wrong, because an in-place {writer.spec.type} "
-                        "overwrites a value that it needs. "
-                        "Here it is the true gradient."
-                    )
-                    return

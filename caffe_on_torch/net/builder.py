@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.layers import LAYERS, Layer
-from caffe_on_torch.net.backward import buffer_differences, plan_backward
+from caffe_on_torch.net.backward import plan_backward
+from caffe_on_torch.net.differences import Differences
 from caffe_on_torch.net.entries import Entry, filter_layers, insert_splits
 from caffe_on_torch.net.graph import Graph
 from caffe_on_torch.net.net import Net
@@ -139,19 +140,9 @@ def _log_graph(graph: Graph, layers: list[Layer], wiring: Wiring, force_backward
         log.info(f"This network produces output {name}")
 
     affected: dict[str, list[str]] = {}
-    read = {value for node in graph.nodes for value in node.bottoms}
-    for index, node in enumerate(graph.nodes):
-        for layer in node.layers:
-            found = [
-                *layer.differences(*(graph.values[value].shape for value in node.bottoms)),
-                *buffer_differences(node, wiring.overwriters, index in plan),
-            ]
-            if layer.is_loss and node.tops[0] in read:
-                found.append(
-                    "another layer reads this loss, which Caffe miscounts. Here it counts once."
-                )
-            for sentence in found:
-                affected.setdefault(f"{layer.spec.type}: {sentence}", []).append(layer.spec.name)
+    learns = force_backward or any(layer.training for layer in layers)
+    for layer, sentence in Differences(graph, wiring.overwriters, plan if learns else None):
+        affected.setdefault(f"{layer.spec.type}: {sentence}", []).append(layer.spec.name)
     for sentence, names in affected.items():
         others = f" and {len(names) - 1} more" if len(names) > 1 else ""
         log.warning(f"Difference from Caffe in layer {names[0]!r}{others}, {sentence}")

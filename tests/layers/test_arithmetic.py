@@ -1,7 +1,8 @@
 import pytest
+import torch
 
-from tests.helpers import refused, run_layer
-from tests.parity import labels
+from tests.helpers import build, refused, run_layer
+from tests.parity import labels, one_layer
 from tests.reference.packing import seeded
 
 X = (2, 3, 4)
@@ -73,8 +74,9 @@ def test_one_bottom(case, assert_matches_caffe):
 
 
 def test_power_has_a_gradient_at_zero(caplog):
-    (y,), (x,) = run_layer('type: "Power" power_param { power: 3 }', [[0, 2]])
-    y.sum().backward()
+    prototxt, _ = one_layer('type: "Power" power_param { power: 3 }', [(2,)])
+    x = torch.tensor([0.0, 2], requires_grad=True)
+    build("force_backward: true " + prototxt)(x)["y0"].sum().backward()
     assert x.grad.tolist() == [0, 12]
     assert "Caffe's is NaN" in caplog.text
 

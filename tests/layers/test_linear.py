@@ -114,7 +114,7 @@ def test_parameter(assert_net_matches_caffe):
 
 
 def test_parameter_gradient_accumulates(caplog):
-    net = build(PARAMETER)
+    net = build("force_backward: true " + PARAMETER)
     for _ in range(2):
         net()["p"].sum().backward()
     assert net.p.weight.tolist() == [[0] * 3] * 2
