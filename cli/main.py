@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from caffe_on_torch import CaffeError, __version__
+from caffe_on_torch import CaffeError, __version__, allocator, glog
 
-from . import flags, glog, tools
+from . import flags, tools
 
 log = logging.getLogger("caffe_on_torch.cli")
 
@@ -31,9 +31,9 @@ def _run(
         if not given[flag]:
             raise click.UsageError(f"--{flag} is required.")
     glog.start(log_dir, minloglevel)
-    from . import commands, process
+    from . import commands
 
-    process.tune()
+    allocator.keep_freed_memory()
     getattr(commands, name)(**given)
 
 

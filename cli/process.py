@@ -1,7 +1,5 @@
 """Settings of the whole process, which the command owns and the library leaves alone."""
 
-import ctypes
-import platform
 import signal
 from collections import deque
 from types import FrameType
@@ -14,16 +12,6 @@ from caffe_on_torch.errors import CaffeError
 from caffe_on_torch.solvers import Action
 
 from .flags import split
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def tune() -> None:
-    # glibc hands each large buffer back to the system, and every iteration faults it in again.
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def gpus(flag: str) -> list[torch.device]:

@@ -8,7 +8,9 @@ from typing import Any
 
 import click
 
-from . import flags, glog
+from caffe_on_torch import glog
+
+from . import flags
 from .progress import progress_bar
 
 log = logging.getLogger("caffe_on_torch.cli")
