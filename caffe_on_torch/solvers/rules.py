@@ -40,7 +40,6 @@ class SGD(CaffeOptimizer):
         history = [self.history(parameter)[0] for parameter in parameters]
         fusable = (
             type(self) is SGD
-            and not keep_updates
             and group["momentum"]
             and group["regularization_type"] == "L2"
             and all(map(_suits_fused_kernel, parameters, gradients, history))
@@ -62,6 +61,8 @@ class SGD(CaffeOptimizer):
             is_first_step=False,
         )
         torch.autograd.graph.increment_version(parameters)
+        if keep_updates:
+            torch._foreach_copy_(gradients, history)
 
 
 @register_solver("Nesterov")
