@@ -12,16 +12,20 @@ _HOMES = {
     "Blob": "blob",
     "Layer": "layers",
     "register_layer": "layers",
+    "BlobRunner": "net",
     "Net": "net",
     "NetBuilder": "net",
     "load": "net",
     "read_weights": "net",
+    "Action": "solvers",
     "Solver": "solvers",
     "register_solver": "solvers",
 }
 
 __all__ = [
+    "Action",
     "Blob",
+    "BlobRunner",
     "CaffeError",
     "Layer",
     "Net",
@@ -36,8 +40,8 @@ __all__ = [
 if TYPE_CHECKING:
     from caffe_on_torch.blob import Blob
     from caffe_on_torch.layers import Layer, register_layer
-    from caffe_on_torch.net import Net, NetBuilder, load, read_weights
-    from caffe_on_torch.solvers import Solver, register_solver
+    from caffe_on_torch.net import BlobRunner, Net, NetBuilder, load, read_weights
+    from caffe_on_torch.solvers import Action, Solver, register_solver
 else:
 
     def __getattr__(name: str) -> object:

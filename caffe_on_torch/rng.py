@@ -16,11 +16,15 @@ class RandomStream:
     """
 
     def __init__(self, seed: int | None = None) -> None:
+        self._generator = np.random.Generator(np.random.MT19937())
+        self.seed(seed)
+
+    def seed(self, seed: int | None) -> None:
+        """Start again. Layers keep their net's stream, so this reaches nets that exist."""
         self.seeded = seed is not None
         if seed is None:
             seed = int(torch.randint(2**32, (), device="cpu"))
         # Only RandomState seeds MT19937 in the way that Boost does.
-        self._generator = np.random.Generator(np.random.MT19937())
         self.state = np.random.RandomState(seed % 2**32).get_state(legacy=False)
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from caffe_on_torch.blob import WeightBlob, check_shape
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers.fillers import fill
 from caffe_on_torch.proto import schema
@@ -31,16 +32,6 @@ def canonical_axis(axis: int, shape: Shape) -> int:
     if not -len(shape) <= axis < len(shape):
         raise DefinitionError(f"axis {axis} is out of range for a bottom of shape {list(shape)}.")
     return axis % len(shape)
-
-
-def check_shape(shape: Shape) -> Shape:
-    """Caffe's limits on any blob."""
-    if len(shape) > 32 or min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) >= 2**31:
-        raise DefinitionError(
-            f"a blob cannot have shape {list(shape)}: the limits are 32 axes, "
-            "no negative size, and fewer than 2^31 values."
-        )
-    return tuple(shape)
 
 
 Reads = tuple[Literal["bottom", "sign of bottom", "top"], ...]
@@ -108,6 +99,10 @@ class Layer(nn.Module):
         """Check the bottoms' shapes and give the tops'. Called whenever they change."""
         return [bottoms[0]] * self.top_count
 
+    def reshape(self, *bottoms: Shape) -> list[Shape]:
+        """The tops' shapes, when a user asks for them without a pass."""
+        return self.top_shapes(*bottoms)
+
     def differences(self, *bottoms: Shape) -> Iterator[str]:
         """A sentence for each bug of Caffe's that this layer would meet, and does not copy."""
         return iter(())
@@ -158,6 +153,25 @@ class Layer(nn.Module):
     def in_place(self) -> bool:
         """Whether the prototxt gives the first top the name of the first bottom."""
         return bool(self.spec.top) and self.spec.top[:1] == self.spec.bottom[:1]
+
+    def blob(self, index: int) -> WeightBlob:
+        """One of `blobs`, together with its diff."""
+        return WeightBlob(self, index)
+
+    def param_propagate_down(self, index: int) -> bool:
+        """Whether backward computes this blob's diff. `requires_grad_` on it changes that."""
+        return self.storage(index).requires_grad
+
+    @property
+    def loss_weights(self) -> list[float]:
+        """One for each top."""
+        return list(self.spec.loss_weight) or [0.0] * self.top_count
+
+    def to_proto(self, with_diff: bool = False) -> Message:
+        """The LayerParameter, with the blobs in it."""
+        proto = schema.clone(self.spec)
+        proto.blobs.extend(self.blob(i).to_proto(with_diff) for i in range(len(self.blobs)))
+        return proto
 
     def storage(self, index: int) -> Tensor:
         """The tensor behind a blob: the same object in all layers that share it."""

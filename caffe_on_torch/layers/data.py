@@ -8,9 +8,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from caffe_on_torch.blob import check_shape
 from caffe_on_torch.data.transformer import upload
 from caffe_on_torch.errors import DataError, DefinitionError, located
-from caffe_on_torch.layers.base import Layer, at_least, check_shape, register_layer
+from caffe_on_torch.layers.base import Layer, at_least, register_layer
 from caffe_on_torch.layers.fillers import constant, fill
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Shape

@@ -1,9 +1,9 @@
 """NetBuilder: from a definition to a Net."""
 
 import logging
-import math
 from collections.abc import Iterable
 
+from caffe_on_torch.blob import Blob
 from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.layers import LAYERS, Layer
@@ -47,12 +47,26 @@ class NetBuilder:
         seed: int | None = None,
     ) -> Net:
         """A net with its fillers' weights. `seed` gives Caffe's random numbers for that seed."""
+        return self.build_for(self.state(phase, level, stages), RandomStream(seed), outputs)
+
+    def state(
+        self, phase: str | int = "TEST", level: int = 0, stages: Iterable[str] = ()
+    ) -> Message:
+        """The definition's NetState, with this phase and level, and these stages added."""
         number = schema.PHASES.get(phase.upper()) if isinstance(phase, str) else phase
         if number not in schema.PHASES.values():
             raise DefinitionError(f"the phase is {phase!r}; it must be TRAIN or TEST.")
         state = schema.clone(self.definition.param.state)
         state.MergeFrom(schema.NetState(phase=number, level=level, stage=_names(stages)))
-        return self.build_for(state, RandomStream(seed), outputs)
+        return state
+
+    def filtered(self, state: Message) -> Message:
+        """The NetParameter with only the layers that this NetState admits. Nothing is built."""
+        param = schema.clone(self.definition.param)
+        param.state.CopyFrom(state)
+        del param.layer[:]
+        param.layer.extend(entry.spec for entry in filter_layers(self.definition, state))
+        return param
 
     def build_for(
         self, state: Message, stream: RandomStream, outputs: Iterable[str] | None = None
@@ -114,7 +128,7 @@ class NetBuilder:
             log.info(f"{spec.name} -> {name}{' (in-place)' if name in spec.bottom else ''}")
         log.info(f"Setting up {spec.name}")
         for index, shape in enumerate(shapes):
-            log.info(f"Top shape: {''.join(f'{size} ' for size in shape)}({math.prod(shape)})")
+            log.info(f"Top shape: {Blob(shape).shape_string()}")
             if any(weights[index : index + 1]):
                 log.info(f"    with loss weight {weights[index]:g}")
         return layer

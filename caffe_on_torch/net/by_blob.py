@@ -1,95 +1,253 @@
 """Running a net as Caffe does: layer by layer, with every named blob kept."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from caffe_on_torch.blob import Blob
+from caffe_on_torch.devices import working_on
+from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.layers import Layer
+from caffe_on_torch.layers.shaping import Split
+from caffe_on_torch.memory import flush_views
+from caffe_on_torch.net import debug
 from caffe_on_torch.net.backward import plan_backward
+from caffe_on_torch.net.graph import Graph, Node
 from caffe_on_torch.net.module import total_loss
 from caffe_on_torch.net.net import Net
-from caffe_on_torch.net.passes import tune_each
+from caffe_on_torch.net.passes import tune
 from caffe_on_torch.net.program import Step
 from caffe_on_torch.net.wiring import UNNAMED_TOP
+
+Callback = Callable[[int], object]
+
+
+def _branches(count: int, x: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x[...] if x.requires_grad else x for _ in range(count))
+
+
+def tune_keeping(graph: Graph, nodes: Iterable[Node], kept: Iterable[int], device: str) -> Graph:
+    """The fastest form of `nodes` that still makes these values, and each branch of a Split."""
+    nodes = (
+        replace(node, op=partial(_branches, len(node.tops))) if type(node.layer) is Split else node
+        for node in nodes
+    )
+    return tune(replace(graph, nodes=tuple(nodes), outputs={str(v): v for v in kept}), device)
 
 
 class BlobRunner:
     """Autograd is cut at every blob, so data can be edited, diffs seeded and backward repeated.
 
-    Backward overwrites the diffs of bottoms, and adds to the `grad` of weights.
+    Backward overwrites the diffs of bottoms, and adds to the `grad` of weights. Layers are
+    numbered as in `net.layers`, and ranges include both ends.
     """
 
-    def __init__(self, net: Net) -> None:
-        self.net = net
-        graph = net.graph
-        self.blobs: dict[str, Blob] = {}
-        self._blob_of: list[Blob] = []
-        for value in graph.values:
-            if value.name not in self.blobs or value.name == UNNAMED_TOP:
-                self.blobs[value.name] = Blob(net._anchor.new_zeros(value.shape))
-            self._blob_of.append(self.blobs[value.name])
-        for index, weight in graph.loss_weights.items():
-            self._blob_of[index].diff.fill_(weight)
+    def __init__(self, net: Net, every_layer: bool = False) -> None:
+        """With `every_layer`, backward also visits the layers that no loss needs."""
+        self.net, self.layers, graph = net, net.layers, net.graph
+        self.debug_info = net.debug_info
+        # Each is called with the index of a layer.
+        self.before_forward: list[Callback] = []
+        self.after_forward: list[Callback] = []
+        self.before_backward: list[Callback] = []
+        self.after_backward: list[Callback] = []
 
-        self._plan = plan_backward(graph, net.force_backward)
-        self._steps = [Step(node) for node in tune_each(graph, net.device.type).nodes]
-        self._tapes: dict[int, tuple[list[Tensor], Sequence[Tensor]]] = {}
-        # A layer's node, and then those that refresh the aliases of what it overwrote.
-        self._nodes: dict[Layer, list[int]] = {layer: [] for layer in net.layers}
+        self.blobs: dict[str, Blob] = {}
+        self.blob_of: list[Blob] = []  # by value of the graph
+        self.names: list[str] = []
+        for value in graph.values:
+            name = value.name
+            while name in self.blobs and value.name == UNNAMED_TOP:
+                name += "_"
+            if name not in self.blobs:
+                self.blobs[name] = Blob(value.shape)
+            self.blob_of.append(self.blobs[name])
+            self.names.append(name)
+        self.weights = [list(map(layer.blob, range(len(layer.blobs)))) for layer in self.layers]
+
+        # A layer's node, and the nodes that stand for the aliases of what it overwrites.
+        self._nodes: dict[Layer, Node] = {}
+        self._rereads: dict[Layer, list[Node]] = {layer: [] for layer in self.layers}
+        self._aliased: dict[int, int] = {}
+        self.plan: dict[Layer, tuple[bool, ...]] = {}  # who runs backward, and to which bottoms
+        plan = plan_backward(graph, net.force_backward)
         for index, node in enumerate(graph.nodes):
             if node.layers:
-                current = self._nodes[node.layers[0]]
-            current.append(index)
-        self._read = {value for node in graph.nodes if node.layers for value in node.bottoms}
+                self._nodes[layer := node.layers[0]] = node
+                if index in plan or every_layer:
+                    self.plan[layer] = plan.get(index, (False,) * len(node.bottoms))
+                if layer.caffe_buffers.aliases:
+                    self._aliased |= dict.fromkeys(node.tops, node.bottoms[0])
+            else:
+                self._rereads[layer].append(node)
+        for top, bottom in self._aliased.items():
+            if self.blob_of[top] is not self.blob_of[bottom]:
+                self.blob_of[top].alias(self.blob_of[bottom], graph.values[top].shape)
+        self._read = {value for node in self._nodes.values() for value in node.bottoms}
+        self._weighted_shapes: dict[int, object] = {}
+        for weighted in graph.loss_weights:
+            self.loss_diff(weighted)
 
-    def forward(self) -> Tensor:
-        """Run every layer, and return the loss."""
-        losses = [loss for layer in self.net.layers for loss in self.forward_layer(layer)]
-        return total_loss(losses, self.net._anchor)
+        self._steps: dict[tuple[int, int, str], list[Step]] = {}
+        self._tapes: dict[Layer, tuple[list[Tensor], Sequence[Tensor]]] = {}
+        self._solver_ran = False
 
-    def backward(self) -> None:
-        for layer in reversed(self.net.layers):
-            self.backward_layer(layer)
+    @property
+    def is_watched(self) -> bool:
+        """Whether something happens between one layer and the next."""
+        forward = self.before_forward or self.after_forward
+        return bool(self.debug_info or forward or self.before_backward or self.after_backward)
 
-    def forward_layer(self, layer: Layer) -> list[tuple[Tensor, float]]:
-        """Run one layer on what its bottoms hold. Returns its tops that have a loss weight."""
-        losses = []
-        weights = self.net.graph.loss_weights
-        for index in self._nodes[layer]:
-            step = self._steps[index]
-            flags = self._plan.get(index) or (False,) * len(step.node.bottoms)
-            bottoms = [
-                self._blob_of[value].data.detach().requires_grad_(flag)
-                for value, flag in zip(step.node.bottoms, flags, strict=True)
-            ]
-            with torch.enable_grad():
-                tops = step(step.node.op, list(bottoms))
-            self._tapes[index] = bottoms, tops
-            for value, top in zip(step.node.tops, tops, strict=True):
-                self._blob_of[value].data = top.detach()
-                if value in weights:
-                    losses.append((top.detach(), weights[value]))
+    def bottom_names(self, index: int) -> list[str]:
+        return list(self.layers[index].spec.bottom)
+
+    def top_names(self, index: int) -> list[str]:
+        layer = self.layers[index]
+        node = self._nodes.get(layer)
+        return [self.names[value] for value in node.tops] if node else list(layer.spec.top)
+
+    def loss_weights(self) -> dict[str, float]:
+        """For every blob."""
+        given = {self.names[value]: w for value, w in self.net.graph.loss_weights.items()}
+        return dict.fromkeys(self.blobs, 0.0) | given
+
+    def loss_diff(self, value: int) -> Blob:
+        """The blob of a weighted top, whose diff holds the weight, unless the user changed it."""
+        blob = self.blob_of[value]
+        if self._weighted_shapes.get(value) != blob.shape or not self.keeps_weight(value):
+            self._weighted_shapes[value] = blob.shape
+            blob.diff = self.net._anchor.new_full(blob.shape, self.net.graph.loss_weights[value])
+        return blob
+
+    def keeps_weight(self, value: int) -> bool:
+        """False where backward writes to the diff of a weighted top."""
+        return value not in self._read and self.names.index(self.names[value]) == value
+
+    def store(self, value: int, tensor: Tensor) -> None:
+        if value in self._aliased:
+            self.blob_of[value].alias(self.blob_of[self._aliased[value]], tuple(tensor.shape))
+        else:
+            self.blob_of[value].data = tensor
+
+    def reshape(self) -> None:
+        """Give every blob the shape that follows from the inputs', without running the layers."""
+        for layer, node in self._nodes.items():
+            with located(layer.place):
+                shapes = layer.reshape(*(self.blob_of[value].shape for value in node.bottoms))
+            for value, shape in zip(node.tops, shapes, strict=True):
+                if value in self._aliased:
+                    self.blob_of[value].alias(self.blob_of[self._aliased[value]], shape)
+                elif shape != self.blob_of[value].shape:
+                    self.blob_of[value].reshape(*shape)
+
+    def forward(self, start: int = 0, end: int | None = None) -> Tensor:
+        """Run layers on what their bottoms hold. Returns their part of the loss."""
+        end = len(self.layers) - 1 if end is None else end
+        self._check_range(start, end)
+        with working_on(self.net.device):
+            if not self.is_watched:
+                return total_loss(self.forward_range(start, end), self.net._anchor)
+            losses = []
+            for index in range(start, end + 1):
+                _call(self.before_forward, index)
+                losses += self.forward_range(index, index)
+                if self.debug_info:
+                    tops = {name: self.blobs[name] for name in self.top_names(index)}
+                    debug.log_forward(self.layers[index], tops, self.weights[index])
+                _call(self.after_forward, index)
+            return total_loss(losses, self.net._anchor)
+
+    def backward(self, start: int | None = None, end: int = 0) -> None:
+        """Take the tops' diffs back through layers, from `start` down to `end`."""
+        start = len(self.layers) - 1 if start is None else start
+        self._check_range(start, end)
+        with working_on(self.net.device):
+            for index in range(start, end - 1, -1):
+                _call(self.before_backward, index)
+                self.backward_layer(index)
+                if self.debug_info and (layer := self.layers[index]) in self.plan:
+                    flagged = zip(layer.spec.bottom, self.plan[layer], strict=True)
+                    bottoms = {name: self.blobs[name] for name, flag in flagged if flag}
+                    debug.log_backward(layer, bottoms, self.weights[index])
+                _call(self.after_backward, index)
+
+    def _check_range(self, *indices: int) -> None:
+        for index in indices:
+            if not 0 <= index < len(self.layers):
+                raise DefinitionError(
+                    f"{self.net.source}: there is no layer {index}; "
+                    f"they are numbered from 0 to {len(self.layers) - 1}."
+                )
+
+    def _steps_for(self, start: int, end: int) -> list[Step]:
+        key = (start, end, self.net.device.type)
+        if key not in self._steps:
+            layers = [layer for layer in self.layers[start : end + 1] if layer in self._nodes]
+            nodes = [self._nodes[layer] for layer in layers]
+            # Only the earlier values of an in-place chain can go, and only if backward skips it.
+            kept = list({self.names[top]: top for node in nodes for top in node.tops}.values())
+            for layer, node in zip(layers, nodes, strict=True):
+                kept += [reread.bottoms[0] for reread in self._rereads[layer]]
+                kept += [*node.bottoms, *node.tops] if layer in self.plan else []
+            tuned = tune_keeping(self.net.graph, nodes, kept, key[2])
+            self._steps[key] = [Step(node) for node in tuned.nodes]
+        return self._steps[key]
+
+    def forward_range(self, start: int, end: int) -> list[tuple[Tensor, float]]:
+        """`forward` with no callbacks. Returns the terms of the loss."""
+        flush_views()
+        weights, like = self.net.graph.loss_weights, self.net._anchor
+        values: dict[int, Tensor] = {}
+        losses: list[tuple[Tensor, float]] = []
+        with torch.no_grad():
+            for step in self._steps_for(start, end):
+                tops = self._run(step, values)
+                for value, top in zip(step.node.tops, tops, strict=True):
+                    values[value] = top
+                    self.store(value, top)
+                    if value in weights:
+                        losses.append((top * self.loss_diff(value).diff.to(like), 1))
         return losses
 
-    def backward_layer(self, layer: Layer, always: bool = False) -> None:
-        """Take the tops' diffs back through one layer, if the loss needs that, or `always`."""
-        for index in reversed(self._nodes[layer]):
-            if index in self._tapes and (always or index in self._plan):
-                self._backward_node(index)
+    def _run(self, step: Step, values: dict[int, Tensor]) -> Sequence[Tensor]:
+        node, layer = step.node, step.node.layers[0]
+        bottoms = [
+            values.pop(value) if value in values else self.blob_of[value].data.to(self.net._anchor)
+            for value in node.bottoms
+        ]
+        if layer not in self.plan:
+            return step(node.op, bottoms)
+        self._tapes.pop(layer, None)
+        flagged = zip(bottoms, self.plan[layer], strict=True)
+        bottoms = [bottom.detach().requires_grad_(flag) for bottom, flag in flagged]
+        # The hooks turn off autograd's refusal to run once a weight has changed.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same):
+            tops = step(node.op, list(bottoms))
+        self._tapes[layer] = bottoms, tops
+        return [top.detach() for top in tops]
 
-    def _backward_node(self, index: int) -> None:
-        node = self._steps[index].node
-        bottoms, tops = self._tapes[index]
-        if not node.layers:
-            if node.tops[0] in self._read:
-                written, alias = (self._blob_of[value] for value in node.bottoms)
-                written.diff = written.diff + alias.diff.reshape(written.shape)
-                alias.diff = torch.zeros_like(alias.diff)
+    def forget_passes(self) -> None:
+        """A solver has run the net whole, which leaves nothing for backward to start from."""
+        self._tapes.clear()
+        self._solver_ran = True
+
+    def backward_layer(self, index: int) -> None:
+        """`backward` for one layer, with no callbacks."""
+        layer, like = self.layers[index], self.net._anchor
+        if layer not in self.plan:
             return
+        flush_views()
+        for reread in reversed(self._rereads[layer]):
+            if reread.tops[0] in self._read:
+                written, alias = (self.blob_of[value] for value in reread.bottoms)
+                written.diff = written.diff.to(like) + alias.diff.to(like).reshape(written.shape)
+                alias.diff = like.new_zeros(alias.shape)
+        node, (bottoms, tops) = self._nodes[layer], self._tape(index)
         seeded = [
-            (top, self._blob_of[value].diff)
+            (top, self.blob_of[value].diff.to(top))
             for value, top in zip(node.tops, tops, strict=True)
             if top.requires_grad
         ]
@@ -98,5 +256,27 @@ class BlobRunner:
             torch.autograd.backward(roots, diffs, retain_graph=True)
         for value, bottom in zip(node.bottoms, bottoms, strict=True):
             if bottom.requires_grad:
-                diff, bottom.grad = bottom.grad, None
-                self._blob_of[value].diff = torch.zeros_like(bottom) if diff is None else diff
+                diff = torch.zeros_like(bottom) if bottom.grad is None else bottom.grad
+                bottom.grad, weight = None, self.net.graph.loss_weights.get(value)
+                self.blob_of[value].diff = diff + weight if weight else diff
+
+    def _tape(self, index: int) -> tuple[list[Tensor], Sequence[Tensor]]:
+        layer = self.layers[index]
+        if layer not in self._tapes and not self._solver_ran:
+            # Scripts use backward alone as a transposed convolution.
+            self._run(self._steps_for(index, index)[0], {})
+        node, tape = self._nodes[layer], self._tapes.get(layer)
+        shapes = [self.blob_of[value].shape for value in (*node.bottoms, *node.tops)]
+        if tape is None or shapes != [tensor.shape for tensor in (*tape[0], *tape[1])]:
+            why = "a solver's step" if tape is None else "a change of shape"
+            raise DefinitionError(f"{layer.place}: after {why}, run forward before backward.")
+        return tape
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _call(callbacks: list[Callback], index: int) -> None:
+    for callback in callbacks:
+        callback(index)

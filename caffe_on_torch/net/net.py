@@ -1,9 +1,14 @@
 """Net: a Caffe net as an ordinary nn.Module."""
 
 import copy
+from collections.abc import Callable
+from typing import Self
+
+from torch import Tensor
 
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.layers import Layer
+from caffe_on_torch.memory import flush_views
 from caffe_on_torch.net import weights
 from caffe_on_torch.net.frozen import FrozenNet
 from caffe_on_torch.net.graph import Graph
@@ -20,6 +25,7 @@ class Net(GraphModule):
     name: str = ""
     phase: int = schema.TEST
     force_backward: bool = False
+    debug_info: bool = False
     learnables: tuple[Learnable, ...] = ()
 
     def __init__(
@@ -33,6 +39,7 @@ class Net(GraphModule):
     ) -> None:
         super().__init__(source, graph, layers)
         self.name, self.phase, self.force_backward = param.name, phase, param.force_backward
+        self.debug_info = param.debug_info
         self.learnables = tuple(learnables)
         self.training = phase == schema.TRAIN
 
@@ -46,11 +53,49 @@ class Net(GraphModule):
         running = {layer for node in self.graph.nodes for layer in node.layers}
         weights.load(self.layers, paths, required=running if strict else set())
 
-    def save(self, path: StrPath, with_diff: bool = False) -> None:
-        """Write a .caffemodel, or HDF5 if the name ends in .h5. `with_diff` adds the gradients."""
+    def save(self, path: StrPath, with_diff: bool = False, hdf5: bool = False) -> None:
+        """Write a .caffemodel; as HDF5 if asked, or if the name ends in .h5.
+
+        `with_diff` adds the gradients.
+        """
         for layer, key in self._keys.items():
             weights.check_unchanged(layer, self._modules[key], path)
-        weights.save(self.name, self.layers, self.learnables, path, with_diff)
+        weights.save(self.name, self.layers, self.learnables, path, with_diff, hdf5)
+
+    def to_proto(self, with_diff: bool = False) -> Message:
+        """The NetParameter that `save` writes."""
+        layers = (layer.to_proto(with_diff) for layer in self.layers)
+        return schema.NetParameter(name=self.name, layer=layers)
+
+    def share_weights(self, source: "Net") -> None:
+        """From now on, use the weights of the source's layers of the same names. Diffs stay apart.
+
+        Moving either net to another device ends the sharing.
+        """
+        for target, owner in weights.pair_up(self.layers, source.layers):
+            for index in range(len(target.blobs)):
+                target.blob(index).share_data(owner.blob(index))
+
+    def copy_weights(self, source: "Net") -> None:
+        """Copy the weights of the source's layers of the same names."""
+        for target, owner in weights.pair_up(self.layers, source.layers):
+            for index in range(len(target.blobs)):
+                target.blob(index).copy_from(owner.blob(index))
+
+    def clear_param_diffs(self) -> None:
+        flush_views()
+        for learnable in self.learnables:
+            if learnable.tensor.grad is not None:
+                learnable.tensor.grad.zero_()
+
+    def update(self) -> None:
+        """Subtract each learnable blob's diff from its data."""
+        for learnable in self.learnables:
+            learnable.blob.update()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        flush_views()
+        return super()._apply(fn, recurse)
 
     def freeze(self) -> FrozenNet:
         """An inference-only copy with BatchNorm folded into convolutions: the fastest path."""

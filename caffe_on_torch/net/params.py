@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from caffe_on_torch.blob import WeightBlob
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.proto import schema
@@ -21,6 +22,10 @@ class Learnable:
     def tensor(self) -> Tensor:
         layer, index = self.users[0]
         return layer.storage(index)
+
+    @property
+    def blob(self) -> WeightBlob:
+        return WeightBlob(*self.users[0])
 
 
 class ParamTable:

@@ -19,18 +19,18 @@ class LayerTimer:
 
     def __init__(self, net: Net) -> None:
         self.net = net
-        self.runner = BlobRunner(net)
+        self.runner = BlobRunner(net, every_layer=True)
         self.forward = dict.fromkeys(net.layers, 0.0)
         self.backward = dict.fromkeys(net.layers, 0.0)
 
     def run(self) -> float:
         start = last = _now(self.net)
-        for layer in self.forward:
-            self.runner.forward_layer(layer)
+        for index, layer in enumerate(self.forward):
+            self.runner.forward_range(index, index)
             before, last = last, _now(self.net)
             self.forward[layer] += last - before
-        for layer in reversed(self.backward):
-            self.runner.backward_layer(layer, always=True)
+        for index, layer in reversed(list(enumerate(self.backward))):
+            self.runner.backward_layer(index)
             before, last = last, _now(self.net)
             self.backward[layer] += last - before
         return last - start

@@ -8,9 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from caffe_on_torch.blob import to_array
 from caffe_on_torch.errors import WeightsError, located
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.layers import Layer
+from caffe_on_torch.memory import flush_views
 from caffe_on_torch.net.params import Learnable
 from caffe_on_torch.proto import snapshots
 from caffe_on_torch.proto.stored import Floats, SavedLayer, StoredBlob, StoredLayer
@@ -23,11 +25,8 @@ _MISMATCH_ADVICE = (
 )
 
 
-def to_array(tensor: Tensor) -> Floats:
-    return tensor.detach().to("cpu", torch.float32).numpy()
-
-
 def copy_into(tensor: Tensor, array: Floats) -> None:
+    flush_views()
     array = array.reshape(tensor.shape)
     if tensor.is_cpu and tensor.dtype == torch.float32:
         # Straight from the file's bytes, which torch would refuse as read-only.
@@ -136,7 +135,9 @@ def save(
     learnables: Iterable[Learnable],
     path: StrPath,
     with_diff: bool,
+    hdf5: bool,
 ) -> None:
+    flush_views()
     owners = {learnable.users[0] for learnable in learnables}
 
     def stored(layer: Layer, index: int) -> StoredBlob:
@@ -151,7 +152,7 @@ def save(
         indices = range(len(layer.blobs))
         owned = [(layer, index) in owners for index in indices]
         saved.append(SavedLayer(layer.spec, [stored(layer, index) for index in indices], owned))
-    snapshots.write_weights(path, name, saved, with_diff)
+    snapshots.write_weights(path, name, saved, with_diff, hdf5)
 
 
 def pair_up(layers: Sequence[Layer], sources: Sequence[Layer]) -> list[tuple[Layer, Layer]]:

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from caffe_on_torch.errors import CaffeError, DataError, WeightsError
 from caffe_on_torch.files import StrPath, reading, replacing
 from caffe_on_torch.proto import schema, wire
+from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Floats, SavedLayer, SolverState, StoredBlob, StoredLayer
 
 SIZE_LIMIT = 2**31 - 1
@@ -74,6 +75,17 @@ def _encode_blob(blob: StoredBlob) -> list[wire.Chunk]:
             values += wire.delimited(number, [np.ascontiguousarray(array, "<f4").data.cast("B")])
     dims = header.SerializeToString()
     return [dims, *values] if blob.legacy else [*values, dims]
+
+
+def blob_message(blob: StoredBlob) -> Message:
+    return schema.BlobProto.FromString(b"".join(_encode_blob(blob)))
+
+
+def stored_blob(message: Message) -> StoredBlob:
+    try:
+        return decode_blob(memoryview(message.SerializeToString()))
+    except DecodeError as cause:
+        raise WeightsError(f"the BlobProto is not valid: {cause}. Check its shape.") from None
 
 
 def read_blob(path: StrPath) -> StoredBlob:

@@ -32,8 +32,10 @@ def read_solver_state(path: StrPath) -> SolverState:
     return (_hdf5() if _start(path).startswith(_HDF5_SIGNATURE) else binary).read_solver_state(path)
 
 
-def write_weights(path: StrPath, net_name: str, layers: list[SavedLayer], with_diff: bool) -> None:
-    if _names_hdf5(path):
+def write_weights(
+    path: StrPath, net_name: str, layers: list[SavedLayer], with_diff: bool, hdf5: bool = False
+) -> None:
+    if hdf5 or _names_hdf5(path):
         _hdf5().write_weights(path, layers, with_diff)
     else:
         binary.write_weights(path, net_name, layers)

@@ -26,16 +26,16 @@ class ReplayedUpdate(Update):
         return tuple((tensor.data_ptr(), tensor.requires_grad) for tensor in self.tensors)
 
     def compute_gradients(self, batches: Sequence[dict[int, Tensor]] | None = None) -> Evaluation:
-        if not self.net.can_replay() or any(tensor._backward_hooks for tensor in self.tensors):
+        if not self.passes.can_replay() or any(tensor._backward_hooks for tensor in self.tensors):
             return super().compute_gradients()
-        fetched = [self.net.fetch() for _ in range(self.param.iter_size)]
+        fetched = [self.passes.fetch() for _ in range(self.param.iter_size)]
 
         def passes(inputs: Sequence[Tensor]) -> tuple[Evaluation, list[Tensor | None]]:
             tops = iter(inputs)
             result = Update.compute_gradients(self, [{v: next(tops) for v in f} for f in fetched])
             return result, [tensor.grad for tensor in self.tensors]
 
-        key = (self._weights(), tuple(layer.training for layer in self.net.layers))
+        key = (self._weights(), self.passes, tuple(layer.training for layer in self.net.layers))
         result, gradients = self._gradients(passes, [x for f in fetched for x in f.values()], key)
         self._show(gradients)
         return result._replace(loss=result.loss.clone())
@@ -57,7 +57,7 @@ class ReplayedUpdate(Update):
             tuple(
                 v for g in optimizer.param_groups for k, v in g.items() if k not in ("params", "lr")
             ),
-            (param.clip_gradients, param.iter_size, param.snapshot_diff),
+            (param.clip_gradients, param.iter_size, self.keep_updates),
         )
         self._rate.fill_(rate)
         self.norm, diffs = self._update(update, [], key)

@@ -6,18 +6,26 @@ import torch
 from torch import Tensor
 
 from caffe_on_torch.errors import DefinitionError
-from caffe_on_torch.net import Net
+from caffe_on_torch.net import BlobRunner, Net
 from caffe_on_torch.net.module import Evaluation
+from caffe_on_torch.net.recorder import Recorder
 
 
 def average(
-    net: Net, batches: int, after_batch: Callable[[int, Evaluation], bool]
+    net: Net,
+    batches: int,
+    after_batch: Callable[[int, Evaluation], bool],
+    recorder: Recorder | None = None,
 ) -> Evaluation | None:
     """The mean loss and outputs; None as soon as `after_batch` returns False."""
     sums: list[Tensor] = []
+    if net.debug_info and not recorder:
+        recorder = Recorder(BlobRunner(net))
     with torch.no_grad():
         for batch in range(batches):
-            result = net.evaluate()
+            result = (recorder or net).evaluate()
+            if recorder:
+                recorder.publish()
             values = [result.loss, *result.outputs.values()]
             if not sums:
                 sums = [value.clone() for value in values]

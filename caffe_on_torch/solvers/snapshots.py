@@ -6,10 +6,11 @@ from pathlib import Path
 
 from torch import Tensor
 
+from caffe_on_torch.blob import to_array
 from caffe_on_torch.errors import DefinitionError, WeightsError, located
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.net import Net
-from caffe_on_torch.net.weights import copy_into, to_array
+from caffe_on_torch.net.weights import copy_into
 from caffe_on_torch.proto import schema, snapshots
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import SolverState, StoredBlob

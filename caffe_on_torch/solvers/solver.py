@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from itertools import compress
 from typing import Self
 
 import torch
@@ -14,9 +15,11 @@ from torch import Tensor
 from caffe_on_torch.devices import choose_device, working_on
 from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.files import StrPath
-from caffe_on_torch.net import weights
+from caffe_on_torch.memory import flush_views, memories_of
+from caffe_on_torch.net import BlobRunner, Net, weights
 from caffe_on_torch.net.module import Evaluation
 from caffe_on_torch.net.passes import arrange_weights
+from caffe_on_torch.net.recorder import Recorder
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.text import Origin, format_prototxt, read_prototxt
@@ -41,7 +44,8 @@ class Action(enum.Enum):
 class Solver:
     """Trains `net` as a SolverParameter says, logging Caffe's lines at level INFO.
 
-    `poll` is asked for an Action after each iteration and each test batch.
+    `poll` is asked for an Action after each iteration and each test batch. The functions in
+    `on_start` are called before an iteration's passes, and those in `on_gradients_ready` after.
     """
 
     def __init__(
@@ -49,8 +53,12 @@ class Solver:
         param: Message,
         device: torch.device | str | None = None,
         origin: Origin | None = None,
+        stream: RandomStream | None = None,
     ) -> None:
-        """`device` overrides solver_mode and device_id. `origin` is where `param` is from."""
+        """`device` overrides solver_mode and device_id. `origin` is where `param` is from.
+
+        Random numbers come from `stream`, if there is one, and random_seed seeds it.
+        """
         self.param = param = schema.SolverParameter.FromString(param.SerializeToString())
         self.snapshot_prefix = snapshots.resolve_prefix(param, origin.name if origin else None)
         origin = origin or Origin("<solver>")
@@ -61,21 +69,28 @@ class Solver:
             self.device = choose_device(device, param)
         log.info(f"Initializing solver from parameters: \n{format_prototxt(param).rstrip()}")
 
-        stream = RandomStream(param.random_seed if param.random_seed >= 0 else None)
+        seed = param.random_seed if param.random_seed >= 0 else None
+        if stream and seed is not None:
+            stream.seed(seed)
+        stream = stream or RandomStream(seed)
         self.net, self.test_nets = build_nets(param, origin, stream)
         for net in (self.net, *self.test_nets):
             net.to(self.device)
+            net.debug_info = param.debug_info
         arrange_weights(self.net.graph, self.device.type)
         self._shared = [weights.pair_up(net.layers, self.net.layers) for net in self.test_nets]
+        self._recorders: dict[Net, Recorder] = {}
         with located(origin.name):
-            self.optimizer = make_optimizer(self.net, param)
-        kind = ReplayedUpdate if self.device.type == "cuda" else Update
-        self._update = kind(self.net, self.optimizer, param)
+            self._make_update()
+        if param.debug_info:
+            self.keep_blobs()
         log.info("Solver scaffolding done.")
 
         self.iter = 0
         self.test_scores: dict[int, dict[str, Tensor]] = {}  # the latest of each test net
         self.poll: Callable[[], Action] = lambda: Action.NONE
+        self.on_start: list[Callable[[], object]] = []
+        self.on_gradients_ready: list[Callable[[], object]] = []
         self._losses: deque[Tensor] = deque(maxlen=param.average_loss)
         self._stopped = False
         self._last_display = (0, time.perf_counter())
@@ -88,6 +103,43 @@ class Solver:
         param = schema.SolverParameter()
         origin = read_prototxt(path, param)
         return cls(param, device, origin)
+
+    def _make_update(self) -> None:
+        self.optimizer = make_optimizer(self.net, self.param)
+        kind = ReplayedUpdate if self.device.type == "cuda" else Update
+        self._update = kind(self.net, self.optimizer, self.param)
+
+    def keep_blobs(self) -> list[BlobRunner]:
+        """A runner for the train net and for each test net.
+
+        From now on the solver reads their input blobs, and leaves in their blobs, and in the
+        weights' diffs, what Caffe would.
+        """
+        for net in (self.net, *self.test_nets):
+            if net not in self._recorders:
+                self._recorders[net] = Recorder(BlobRunner(net))
+        self._update.passes, self._update.keep_updates = self._recorders[self.net], True
+        for tensor in self._update.tensors:
+            memories_of(tensor)[0].followers = self.optimizer.history(tensor)
+        return [recorder.runner for recorder in self._recorders.values()]
+
+    def to(self, device: torch.device | str) -> Self:
+        """Go on training on another device."""
+        self.device = choose_device(device)
+        history = [self.optimizer.history(tensor) for tensor in self._update.tensors]
+        tested = [all(a.storage(0) is b.storage(0) for a, b in pairs) for pairs in self._shared]
+        for net in (self.net, *self.test_nets):
+            net.to(self.device)
+        for net, pairs in compress(zip(self.test_nets, self._shared, strict=True), tested):
+            weights.share(pairs, net.learnables)
+        self._make_update()
+        for tensor, before in zip(self._update.tensors, history, strict=True):
+            for new, old in zip(self.optimizer.history(tensor), before, strict=True):
+                new.copy_(old)
+        self._losses.clear()
+        if self._recorders:
+            self.keep_blobs()
+        return self
 
     @property
     def loss(self) -> float | None:
@@ -120,7 +172,8 @@ class Solver:
             return
         if self._due(param.display):
             with torch.no_grad():
-                self._losses.append(self.net.evaluate().loss)
+                self._losses.append(self._update.passes.evaluate().loss)
+            self._publish()
             log.info(f"Iteration {self.iter}, loss = {self.loss:g}")
         if self._due(param.test_interval):
             self.test_all()
@@ -141,20 +194,45 @@ class Solver:
                     if self._stopped:
                         break
                 self._iterate()
-                self.iter += 1
                 if not self._obey_poll(snapshot_anyway=self._due(param.snapshot)):
                     break
 
     def _iterate(self) -> None:
         display = self._due(self.param.display)
+        for callback in self.on_start:
+            callback()
+        if recorder := self._recorders.get(self.net):
+            recorder.runner.debug_info = display and self.param.debug_info
+        flush_views()
         result = self._update.compute_gradients()
+        self._publish()
         self._losses.append(result.loss)
         if display:
             self._display(result)
+        for callback in self.on_gradients_ready:
+            self._settle_diffs()
+            callback()
+        self.apply_update()
+
+    def _publish(self) -> None:
+        if recorder := self._recorders.get(self.net):
+            recorder.publish()
+
+    def _settle_diffs(self) -> None:
+        for tensor in self._update.tensors if self._recorders else ():
+            memories_of(tensor)[1].settle()
+
+    def apply_update(self) -> None:
+        """End an iteration: turn the weights' diffs into an update, apply it, and count."""
+        display = self._due(self.param.display)
         rate = self.schedule.rate(self.iter)
         if display:
             log.info(f"Iteration {self.iter}, lr = {rate:g}")
-        self._update.apply(self.optimizer.effective_rate(rate, self.iter))
+        flush_views()
+        with working_on(self.device):
+            self._update.apply(self.optimizer.effective_rate(rate, self.iter))
+        self._settle_diffs()
+        self.iter += 1
         if self._update.norm is not None and (display or self.device.type == "cpu"):
             norm, limit = self._update.norm.item(), self.param.clip_gradients
             if norm > limit:
@@ -188,7 +266,7 @@ class Solver:
         weights.share(self._shared[index], net.learnables)
         if batches <= 0:
             return {}
-        mean = scores.average(net, batches, lambda *_: self._obey_poll())
+        mean = scores.average(net, batches, lambda *_: self._obey_poll(), self._recorders.get(net))
         if mean is None:
             log.info("Test interrupted.")
             return {}

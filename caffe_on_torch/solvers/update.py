@@ -8,6 +8,7 @@ from torch import Tensor
 
 from caffe_on_torch.net import Net
 from caffe_on_torch.net.module import Evaluation
+from caffe_on_torch.net.recorder import Recorder
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.solvers.optimizer import SOLVERS, CaffeOptimizer
 
@@ -37,6 +38,8 @@ class Update:
 
     def __init__(self, net: Net, optimizer: CaffeOptimizer, param: Message) -> None:
         self.net, self.optimizer, self.param = net, optimizer, param
+        self.passes: Net | Recorder = net
+        self.keep_updates: bool = param.snapshot_diff  # in each weight's diff, as Caffe does
         self.tensors = [learnable.tensor for learnable in net.learnables]
         self.norm: Tensor | None = None  # of the last gradients, before clipping
         self._zeros: dict[int, Tensor] = {}
@@ -48,7 +51,7 @@ class Update:
         losses = []
         for fetched in batches or [{}] * self.param.iter_size:
             with torch.enable_grad():
-                loss, outputs = self.net.evaluate(fetched=fetched)
+                loss, outputs = self.passes.evaluate(fetched=fetched)
             if loss.requires_grad:
                 loss.backward()
             losses.append(loss.detach())
@@ -70,9 +73,9 @@ class Update:
         # Caffe updates every blob, so one that the loss does not reach still decays.
         for index, tensor in enumerate(self.tensors):
             if tensor.grad is None:
-                if index not in self._zeros or param.snapshot_diff:
+                if index not in self._zeros or self.keep_updates:
                     self._zeros[index] = torch.zeros_like(tensor)
                 tensor.grad = self._zeros[index]
         for group in self.optimizer.param_groups:
             group["lr"] = rate
-        self.optimizer.step(keep_updates=param.snapshot_diff, lr_is_effective=True)
+        self.optimizer.step(keep_updates=self.keep_updates, lr_is_effective=True)

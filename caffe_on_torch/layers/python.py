@@ -1,0 +1,179 @@
+"""The Python layer: a user's class, written against pycaffe's blobs."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from caffe_on_torch.array_blob import ArrayBlob
+from caffe_on_torch.blob import Blob, WeightBlob
+from caffe_on_torch.errors import CaffeError, DefinitionError, did_you_mean
+from caffe_on_torch.layers.base import Buffers, Layer, at_least, register_layer
+from caffe_on_torch.memory import flush_views, memories_of
+from caffe_on_torch.proto.schema import Message
+from caffe_on_torch.proto.stored import Shape
+
+
+class BlobVec(list[ArrayBlob]):
+    """The weights of a layer."""
+
+    def __init__(self, layer: Layer) -> None:
+        super().__init__(ArrayBlob(layer.blob(index)) for index in range(len(layer.blobs)))
+        self._layer = layer
+
+    def add_blob(self, *shape: int) -> None:
+        """Give a Python layer one more weight, of zeros. For use in `setup`."""
+        if not isinstance(self._layer, Python) or self._layer.is_set_up:
+            raise DefinitionError("add_blob works only in the setup method of a Python layer.")
+        self.append(ArrayBlob(self._layer.add_weight(shape)))
+
+
+class UserLayer:
+    """`caffe.Layer`. Subclasses write `setup`, `reshape`, `forward` and `backward`."""
+
+    type = "Python"
+    param_str: str
+    phase: int
+    blobs: BlobVec
+
+    def __init__(self, param: Message = None) -> None:
+        """Caffe passes the LayerParameter."""
+
+    def setup(self, bottom: Sequence[ArrayBlob], top: Sequence[ArrayBlob]) -> None:
+        """Called once."""
+
+    def reshape(self, bottom: Sequence[ArrayBlob], top: Sequence[ArrayBlob]) -> None:
+        """Give the tops their shapes. Called after `setup`, and before each `forward`."""
+
+
+def _find_class(param: Message) -> type[UserLayer]:
+    name = param.module
+    if not (name and param.layer) or name.startswith("."):
+        raise DefinitionError("python_param must name a `module` and a `layer`, the class in it.")
+    try:
+        module = importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the user's module is there, and lacks something of its own
+        raise DefinitionError(
+            f"there is no Python module {name!r}. Add its folder to PYTHONPATH."
+        ) from None
+    found = getattr(module, param.layer, None)
+    if found is None:
+        raise DefinitionError(
+            f"the module {name!r} has no class {param.layer!r}."
+            + did_you_mean(param.layer, dir(module))
+        )
+    if not (isinstance(found, type) and issubclass(found, UserLayer)):
+        raise DefinitionError(f"{name}.{param.layer} must be a class derived from caffe.Layer.")
+    return found
+
+
+@register_layer("Python")
+class Python(Layer):
+    """Runs `instance` on blobs of its own, which keep their contents between passes."""
+
+    num_bottoms = num_tops = at_least(0)
+    shapes_vary = needs_host = True
+    caffe_buffers = Buffers(works_in_place=True)
+    is_set_up = False
+
+    def setup(self, *bottoms: Shape) -> None:
+        spec = self.spec
+        # Follows .to() and .double(), for a layer that has no bottom to follow.
+        self._anchor: Tensor
+        self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
+        self._passes = [0]  # in a list, as setting a module's attribute is slow
+        self.bottom = [ArrayBlob(Blob(shape)) for shape in bottoms]
+        self.top = [
+            self.bottom[index] if name in spec.bottom[index : index + 1] else ArrayBlob(Blob())
+            for index, name in enumerate(spec.top)
+        ]
+        try:
+            self.instance: Any = _find_class(spec.python_param)(spec)
+            self.instance.param_str, self.instance.phase = spec.python_param.param_str, spec.phase
+            self.instance.blobs = BlobVec(self)
+            self.instance.setup(self.bottom, self.top)
+            self.is_set_up = True
+            self.reshape(*bottoms)
+        except Exception as error:
+            if not isinstance(error, CaffeError):
+                error.add_note(f"in {self.place}")
+            raise
+        for top, weight in zip(self.top, spec.loss_weight, strict=False):
+            top.diff[...] = weight
+
+    def add_weight(self, shape: Shape) -> WeightBlob:
+        index = len(self._blob_names)
+        setattr(self, f"blob{index}", self.add_blob(tuple(map(int, shape))))
+        self._blob_names.append(f"blob{index}")
+        return self.blob(index)
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        # Users' `reshape` methods load data and count calls, so they run only when Caffe's would.
+        return [top.shape for top in self.top]
+
+    def reshape(self, *bottoms: Shape) -> list[Shape]:
+        for blob, shape in zip(self.bottom, bottoms, strict=True):
+            blob.reshape(*shape)
+        self.instance.reshape(self.bottom, self.top)
+        return self.top_shapes()
+
+    def forward(self, *bottoms: Tensor) -> Tensor | tuple[Tensor, ...]:
+        tops = _Call.apply(self, *bottoms, *self.blobs)
+        return tops[0] if len(tops) == 1 else tops
+
+    def _call(self, method: str, *arguments: Any) -> None:
+        if not hasattr(self.instance, method):
+            raise DefinitionError(f"the class {type(self.instance).__name__} needs a {method}().")
+        getattr(self.instance, method)(*arguments)
+        flush_views()
+
+    def run_forward(self, bottoms: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        self._passes[0] += 1
+        for mine, tensor in zip(self.bottom, bottoms, strict=True):
+            mine.blob.data = tensor
+        self.instance.phase = int(not self.training)
+        self._call("reshape", self.bottom, self.top)
+        self._call("forward", self.bottom, self.top)
+        return tuple(top.blob.data.to(self._anchor).detach() for top in self.top)
+
+    def run_backward(self, diffs: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor | None]:
+        """The class adds to its weights' diffs by itself, as in Caffe."""
+        for top, diff in zip(self.top, diffs, strict=True):
+            top.blob.diff = diff
+        for index in range(len(self._blob_names)):
+            memories_of(self.storage(index))[1].settle()
+        self._call("backward", self.top, list(wanted), self.bottom)
+        return [
+            mine.blob.diff.to(self._anchor, copy=True) if flag else None
+            for mine, flag in zip(self.bottom, wanted, strict=True)
+        ]
+
+
+class _Call(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: Python, *tensors: Tensor) -> tuple[Tensor, ...]:
+        tops = layer.run_forward(tensors[: len(layer.bottom)])
+        ctx.layer, ctx.number = layer, layer._passes[0]
+        return tops
+
+    @staticmethod
+    def backward(ctx: Any, *diffs: Tensor) -> tuple[Tensor | None, ...]:
+        layer: Python = ctx.layer
+        try:
+            if ctx.number != layer._passes[0]:
+                raise DefinitionError(
+                    "it ran forward again before this backward, and a Python layer remembers only "
+                    "its last pass. Call backward after each forward."
+                )
+            wanted = ctx.needs_input_grad[1 : 1 + len(layer.bottom)]
+            return None, *layer.run_backward(diffs, wanted), *[None] * len(layer.blobs)
+        except CaffeError as error:
+            error.locate(layer.place)
+            raise
+        except Exception as error:
+            error.add_note(f"in {layer.place}")
+            raise

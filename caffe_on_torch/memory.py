@@ -1,0 +1,186 @@
+"""Where a blob's values live, and how NumPy views of them stay true.
+
+Values stay in whatever layout and on whatever device made them, until a view is asked for. From
+then on, the CPU works in the view's buffer. A GPU cannot, so as in Caffe (syncedmem.cpp), each
+request for a view fetches the values, and they count as edited until the next pass.
+"""
+
+import math
+import weakref
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from caffe_on_torch.proto.stored import Floats, Shape
+
+
+def _suits_numpy(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype == torch.float32
+
+
+def _zeros(count: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros(count, dtype=torch.float32, device="cpu")
+
+
+def _front(tensor: Tensor, shape: Shape) -> Tensor:
+    """The first values, in Caffe's order."""
+    if tensor.shape == shape:
+        return tensor
+    return tensor.reshape(-1)[: math.prod(shape)].view(shape)
+
+
+class Memory:
+    """The data or the diff of a blob between layers. It may hold more values than are in use."""
+
+    def __init__(self) -> None:
+        # The values are in `_tensor` if there is one, else in `_host`, else they are zeros.
+        self._tensor: Tensor | None = None
+        self._host: Tensor | None = None
+
+    @property
+    def is_viewed(self) -> bool:
+        return self._host is not None
+
+    @property
+    def capacity(self) -> int:
+        held = self._tensor if self._host is None else self._host
+        return 0 if held is None else held.numel()
+
+    def read(self, shape: Shape) -> Tensor:
+        """The values, as a tensor that no edit through a view can change."""
+        count = math.prod(shape)
+        if self._tensor is not None and count <= self._tensor.numel():
+            return _front(self._tensor, shape)
+        if self._host is not None and count <= len(self._host):
+            return self._on_host(shape).clone()
+        self._tensor, self._host = _zeros(count).view(shape), None
+        return self._tensor
+
+    def write(self, tensor: Tensor) -> None:
+        """Take over a tensor, which is never written to."""
+        self._tensor = tensor
+        if self._host is not None:
+            if tensor.numel() > len(self._host):
+                self._host = None
+            elif _suits_numpy(tensor):
+                self._on_host(tensor.shape)
+
+    def view(self, shape: Shape) -> Floats:
+        count, capacity = math.prod(shape), self.capacity
+        if count > capacity:
+            self._tensor = self._host = None
+        if self._host is None:
+            self._host = _zeros(max(count, capacity))
+        return self._on_host(shape).numpy()
+
+    def release(self) -> None:
+        """Let go of values that are about to be replaced."""
+        self._tensor = None
+
+    def _on_host(self, shape: Shape) -> Tensor:
+        assert self._host is not None
+        if self._tensor is not None:
+            _front(self._host, self._tensor.shape).copy_(self._tensor)
+            self._tensor = None
+        return _front(self._host, shape)
+
+
+class WeightMemory:
+    """The values of a layer's own tensor. Writes go into that tensor, since others hold it."""
+
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weakref.ref(weight)
+        self._host: Tensor | None = None
+        # Tensors that must keep the weight's layout, such as a solver's history.
+        self.followers: list[Tensor] = []
+
+    @property
+    def weight(self) -> Tensor:
+        weight = self._weight()
+        assert weight is not None
+        return weight
+
+    def _target(self) -> Tensor:
+        return self.weight.detach()
+
+    def read(self, shape: Shape) -> Tensor:
+        flush_views()
+        return _front(self._target(), shape)
+
+    def write(self, tensor: Tensor) -> None:
+        flush_views()
+        target = self._target()
+        target.copy_(tensor.reshape(target.shape))
+
+    def view(self, shape: Shape) -> Floats:
+        if _suits_numpy(self.weight):
+            make_contiguous(self.weight)
+            return self._shown().view(shape).numpy()
+        if self not in _edited:
+            self._fetch(self._target())
+            _edited[self] = self.weight
+        assert self._host is not None
+        return self._host.view(shape).numpy()
+
+    def _shown(self) -> Tensor:
+        return self._target()
+
+    def _fetch(self, tensor: Tensor | None) -> Tensor:
+        shape = self.weight.shape
+        if self._host is None or self._host.shape != shape:
+            self._host = _zeros(shape.numel()).view(shape)
+        return self._host.zero_() if tensor is None else self._host.copy_(tensor)
+
+    def upload(self) -> None:
+        assert self._host is not None
+        self._target().copy_(self._host)
+
+
+class GradientMemory(WeightMemory):
+    """A weight's diff is its `grad`, which solvers and autograd replace as they please."""
+
+    def _target(self) -> Tensor:
+        weight = self.weight
+        if weight.grad is None:
+            weight.grad = torch.zeros_like(weight)
+        return weight.grad
+
+    def _shown(self) -> Tensor:
+        weight = self.weight
+        if self._host is None or weight.grad is not self._host:
+            weight.grad = self._fetch(weight.grad)
+        assert weight.grad is not None
+        return weight.grad
+
+    def settle(self) -> None:
+        """Bring a new `grad` into the buffer that views show."""
+        if self._host is not None and _suits_numpy(self.weight):
+            self._shown()
+
+
+# By tensor, so that the layers and nets that share a weight also share its views.
+_memories = WeakIdKeyDictionary()
+_edited: dict[WeightMemory, Tensor] = {}
+
+
+def memories_of(weight: Tensor) -> tuple[WeightMemory, GradientMemory]:
+    if weight not in _memories:
+        _memories[weight] = WeightMemory(weight), GradientMemory(weight)
+    return _memories[weight]
+
+
+def flush_views() -> None:
+    """Send to the device what may have been edited through views of weights and their diffs."""
+    while _edited:
+        memory, _ = _edited.popitem()
+        memory.upload()
+
+
+def make_contiguous(weight: Tensor) -> None:
+    """Store a weight in Caffe's order, where it was laid out for speed."""
+    if not weight.is_contiguous():
+        for tensor in (weight, weight.grad, *memories_of(weight)[0].followers):
+            if tensor is not None:
+                tensor.data = tensor.data.contiguous()
