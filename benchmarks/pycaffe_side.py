@@ -3,8 +3,9 @@
 import os
 import sys
 
-import caffe
 import numpy as np
+
+import caffe
 
 sys.path.append(os.path.dirname(os.path.abspath(__file__)))
 sys.dont_write_bytecode = True

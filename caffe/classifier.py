@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from caffe import io
-from caffe._caffe import TEST, Net
 from caffe.io import Array
+from caffe.pycaffe import Net
 from caffe_on_torch.files import StrPath
+from caffe_on_torch.proto.schema import TEST
 
 
 class ImageNet(Net):

@@ -75,7 +75,7 @@ class Detector(ImageNet):
                 image = io.load_image(filename, color=self.crop_dims[2] != 1)
                 scores = self._score(self.crop(image, window) for window in windows)
                 detections += [
-                    {"window": window, "prediction": score.ravel(), "filename": filename}
+                    {"window": window, "prediction": score, "filename": filename}
                     for window, score in zip(windows, scores, strict=True)
                 ]
         return detections

@@ -8,8 +8,9 @@ import os
 import sys
 import traceback
 
-import caffe  # noqa: F401  (imported once, before the forks)
 import numpy as np
+
+import caffe  # noqa: F401  (imported once, before the forks)
 
 sys.dont_write_bytecode = True
 sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))

@@ -1,6 +1,6 @@
-from caffe.proto import caffe_pb2
 from describe import describe_schema
 
+from caffe.proto import caffe_pb2
 from jobs import read, text_file, tool
 
 

@@ -1,5 +1,4 @@
 import caffe
-
 from jobs.nets import build, weights
 
 

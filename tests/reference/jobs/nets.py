@@ -1,7 +1,7 @@
-import caffe
 import numpy as np
 from packing import seeded, seeded_blob
 
+import caffe
 from jobs import read, text_file
 
 

@@ -1,7 +1,6 @@
 import glob
 
 import caffe
-
 from jobs import read, text_file
 from jobs.nets import weights
 

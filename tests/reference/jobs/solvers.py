@@ -1,5 +1,4 @@
 import caffe
-
 from jobs import read, text_file, tool
 from jobs.nets import weights
 
