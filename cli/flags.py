@@ -35,7 +35,12 @@ _BOOLEAN: dict[str, Any] = {"is_flag": True, "default": False}
 
 # Those of Caffe's tools, each of which accepts only its own.
 TOOL_FLAGS: dict[str, dict[str, Any]] = {
-    "backend": {"type": BACKEND, "default": "lmdb", "show_default": True, "help": "The kind of database."},
+    "backend": {
+        "type": BACKEND,
+        "default": "lmdb",
+        "show_default": True,
+        "help": "The kind of database.",
+    },
     "gray": _BOOLEAN | {"help": "Read images as one channel."},
     "shuffle": _BOOLEAN | {"help": "Store the images in a random order."},
     "resize_height": _SIZE | {"help": "Resize the images to this height."},
