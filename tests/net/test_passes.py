@@ -25,6 +25,9 @@ PROTOTXT = (
     + layer("LRN", "pool", "norm", "lrn_param { beta: 0.5 }")
     + linear("norm", "y", 400)
     + layer("ReLU", "y", "y")
+    + layer("Reduction", "x", "cont", "reduction_param { operation: MEAN axis: 2 }")
+    + layer("LSTM", "x cont", "lstm", "recurrent_param { num_output: 4 }")
+    + layer("RNN", "lstm cont", "rnn", "recurrent_param { num_output: 3 }")
     # These must be left alone: a top that is also an output, and a ReLU that flips order.
     + conv("x", "kept", options="loss_weight: 1")
     + layer("ReLU", "kept", "flipped", "relu_param { negative_slope: -1 }")
