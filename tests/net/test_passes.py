@@ -28,6 +28,12 @@ PROTOTXT = (
     + layer("Reduction", "x", "cont", "reduction_param { operation: MEAN axis: 2 }")
     + layer("LSTM", "x cont", "lstm", "recurrent_param { num_output: 4 }")
     + layer("RNN", "lstm cont", "rnn", "recurrent_param { num_output: 3 }")
+    + layer(
+        "Deconvolution",
+        "pool",
+        "large",
+        "convolution_param { num_output: 2 kernel_size: 8 stride: 4 }",
+    )
     # These must be left alone: a top that is also an output, and a ReLU that flips order.
     + conv("x", "kept", options="loss_weight: 1")
     + layer("ReLU", "kept", "flipped", "relu_param { negative_slope: -1 }")

@@ -10,6 +10,7 @@ from caffe_on_torch.net.passes.products import use_onednn_products
 from caffe_on_torch.net.passes.recurrent import scan_by_hand
 from caffe_on_torch.net.passes.relu import pool_before_relu, relu_in_place
 from caffe_on_torch.net.passes.splits import drop_splits
+from caffe_on_torch.net.passes.upsampling import upsample_by_cells
 
 Pass = Callable[[Graph], Graph]
 
@@ -17,7 +18,7 @@ Pass = Callable[[Graph], Graph]
 ACROSS_LAYERS: list[Pass] = [drop_splits, fuse_batch_norm, pool_before_relu, relu_in_place]
 # These give one node a faster kernel on a kind of device, so every blob is still there:
 WITHIN_A_LAYER: dict[str, list[Pass]] = {
-    "cpu": [band_lrn, scan_by_hand, use_onednn_products, use_channels_last],
+    "cpu": [band_lrn, scan_by_hand, use_onednn_products, upsample_by_cells, use_channels_last],
     "cuda": [band_lrn, scan_by_hand],
 }
 
