@@ -138,7 +138,8 @@ class Threshold(Layer):
         self.threshold = self.spec.threshold_param.threshold
 
     def forward(self, x: Tensor) -> Tensor:
-        return (x > self.threshold).to(x.dtype)
+        # Several times faster than making booleans and converting them.
+        return x.detach().clone().gt_(self.threshold)
 
 
 @register_layer("Dropout")

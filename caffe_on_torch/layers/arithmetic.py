@@ -154,7 +154,7 @@ class Reduction(Layer):
         if self.operation == "ASUM":
             x = x.abs()
         elif self.operation == "SUMSQ":
-            x = x * x
+            x = x.square()
         return _affine(
             x.mean(axes) if self.operation == "MEAN" else x.sum(axes), self.coefficient, 0
         )

@@ -64,6 +64,11 @@ class Im2col(_Sliding):
         return [self._top_shape(bottom, bottom[self.axis] * math.prod(self.kernel))]
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.axis == 1 and len(self.kernel) == 2:  # torch's kernel has a faster backward pass
+            columns = F.unfold(
+                self._lengthened(x), self.kernel, self.dilation, self.pad, self.stride
+            )
+            return columns.reshape(self._top_shape(x.shape, columns.shape[1]))
         x = _pad(self._lengthened(x), [(pad, pad) for pad in self.pad])
         for done, (extent, stride, step) in enumerate(
             zip(self.extent, self.stride, self.dilation, strict=True)

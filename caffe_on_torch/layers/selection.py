@@ -12,15 +12,19 @@ from caffe_on_torch.proto.stored import Shape
 
 
 def _largest(x: Tensor, count: int, axis: int) -> tuple[Tensor, Tensor]:
-    """Values and indices. Of equal values Caffe puts the last first, and torch the first."""
-    mirrored = x.flip(axis)
+    """Values and indices. Of equal values, Caffe puts the last first."""
+    length = x.shape[axis]
     if count == 1:
-        values, indices = mirrored.max(axis, keepdim=True)
-    else:
-        ordered = mirrored.sort(dim=axis, descending=True, stable=True)
-        values, indices = (tensor.narrow(axis, 0, count) for tensor in ordered)
-    # Half precision cannot hold every index.
-    return values, (x.shape[axis] - 1 - indices).to(torch.promote_types(x.dtype, torch.float32))
+        values, indices = x.flip(axis).max(axis, keepdim=True)
+        return values, length - 1 - indices
+    if x.is_cpu and not torch.compiler.is_compiling():
+        # Far faster than sorting, but it leaves ties in any order.
+        values, indices = x.topk(min(count + 1, length), axis)
+        if (values.diff(dim=axis) < 0).all():
+            return values.narrow(axis, 0, count), indices.narrow(axis, 0, count)
+    ascending = x.sort(dim=axis, stable=True)
+    values, indices = (each.narrow(axis, length - count, count).flip(axis) for each in ascending)
+    return values, indices
 
 
 @register_layer("ArgMax")
@@ -50,12 +54,13 @@ class ArgMax(Layer):
         return [top]
 
     def forward(self, x: Tensor) -> Tensor:
+        dtype = torch.promote_types(x.dtype, torch.float32)  # a half cannot hold every index
         if self.axis is not None:
             values, indices = _largest(x.detach(), self.top_k, self.axis)
-            return values if self.with_values else indices
+            return values if self.with_values else indices.to(dtype)
         rows = x.detach().reshape(x.shape[0], 1, math.prod(x.shape[1:]))
         values, indices = _largest(rows, self.top_k, 2)
-        y = torch.cat([indices, values], 1) if self.with_values else indices
+        y = torch.cat([indices.to(dtype), values], 1) if self.with_values else indices.to(dtype)
         return y.reshape(*y.shape, *[1] * (x.ndim - 3))
 
 

@@ -85,6 +85,8 @@ DECONVOLUTION = {
     "plain": ("kernel_size: 3", MAP),
     "one_by_one": ("kernel_size: 1 bias_term: false", MAP),
     "doubles": ("kernel_size: 4 stride: 2 pad: 1", MAP),
+    "long_stride": ("kernel_size: 8 stride: 4 bias_term: false", (1, 2, 2, 3)),
+    "long_stride_padded": ("kernel_size: [4, 12] stride: 4 pad: [1, 5]", (2, 2, 3, 2)),
     "stride_over_kernel": ("kernel_size: 2 stride: 3", MAP),
     "pad_over_kernel": ("kernel_size: 2 stride: 3 pad: 3", MAP),
     "h_and_w": ("kernel_h: 1 kernel_w: 4 stride_h: 3 stride_w: 1 pad_h: 0 pad_w: 2", MAP),

@@ -9,6 +9,8 @@ ARGMAX = {
     "each_item": ("", X),
     "top_k_with_values": ("top_k: 3 out_max_val: true", X),
     "two_axes_become_three": ("top_k: 2", (4, 5)),
+    "all_of_them": ("top_k: 5", (4, 5)),
+    "tie_at_the_cut": ("top_k: 2", [[1, 9, 1, 1, 0]]),
     "ties": ("", TIES),
     "ties_in_top_k": ("top_k: 30", TIES),
     "axis": ("axis: 1", TIES),
