@@ -69,6 +69,11 @@ def sliding(net):
     net.add(kind, bottoms, f"convolution_param {{ {options} }}", len(bottoms))
 
 
+def upsampling(net):
+    options = f"num_output: 1 stride: 4 kernel_size: {net.one_of(4, 8)} pad: {net.one_of(0, 1, 3)}"
+    net.add("Deconvolution", [net.pick(4)], f"convolution_param {{ {options} }}")
+
+
 def pooling(net):
     x, method = net.pick(4), net.one_of("MAX", "AVE")
     if net.chance(0.2):
@@ -169,7 +174,7 @@ def loss(net, x=None):
     batch, classes, *rest = x.shape
     mode = net.one_of("FULL", "VALID", "BATCH_SIZE", "NONE")
     options = net.one_of("", f"loss_param {{ normalization: {mode} ignore_label: 1 }}")
-    match net.random.randrange(7):
+    match net.random.randrange(8):
         case 0 | 1:
             kind, targets = "SoftmaxWithLoss", [net.labels([batch, *rest], classes)]
         case 2 | 3:
@@ -181,6 +186,9 @@ def loss(net, x=None):
             options = f"hinge_loss_param {{ norm: {net.one_of('L1', 'L2')} }}"
         case 6 if not rest:
             kind, targets = "ContrastiveLoss", [net.shaped(x.shape), net.labels([batch], 2)]
+        case 7 if not rest:
+            (x,) = net.add("Softmax", [x], in_place=0.5)
+            kind, targets = "MultinomialLogisticLoss", [net.labels([batch], classes)]
         case _:
             raise Unsuitable
     (top,) = net.add(kind, [x, *targets], options)
@@ -193,6 +201,7 @@ RECIPES = {
     function: 2,
     normalisation: 3,
     sliding: 5,
+    upsampling: 0.5,
     pooling: 3,
     inner_product: 2,
     broadcast: 2,
