@@ -81,7 +81,7 @@ def options(*used: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         command = tool_options()(command)
         for name in reversed([*used, *(name for name in CAFFE_FLAGS if name not in used)]):
-            settings = CAFFE_FLAGS[name] | {"show_default": True}
+            settings: dict[str, Any] = CAFFE_FLAGS[name] | {"show_default": True}
             if name not in used:
                 settings = {"hidden": True, "expose_value": False}
             command = click.option(f"--{name}", **settings)(command)

@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from caffe_on_torch.data.recycling import Recycler
 from caffe_on_torch.errors import DataError, did_you_mean
 from caffe_on_torch.files import reading, working_directory_hint
 from caffe_on_torch.proto.stored import Floats, Shape
@@ -83,8 +84,8 @@ class HDF5Batches:
     shuffle_seed: int | None
 
     def batches(self, position: Position) -> Iterator[tuple[Arrays, Position]]:
-        pieces: list[Arrays] = []
-        missing = self.batch_size
+        memories = [Recycler() for _ in self.names]
+        done = 0
         held: Part | None = None
         for at, part in self._parts(position):
             if part != held:
@@ -93,13 +94,19 @@ class HDF5Batches:
             order = self._order(len(arrays[0]), *at[:3], 1)
             row = at.row
             while row < len(order):
-                rows = np.asarray(order[row : row + missing])
-                pieces.append([array.take(rows, axis=0) for array in arrays])
-                row, missing = row + len(rows), missing - len(rows)
-                if not missing:
-                    batch = pieces[0] if len(pieces) == 1 else _join(pieces)
+                if not done:
+                    shapes = ((self.batch_size, *shape) for shape in self.row_shapes)
+                    batch = list(map(Recycler.empty, memories, shapes, (a.dtype for a in arrays)))
+                rows = np.asarray(order[row : row + self.batch_size - done])
+                for top, array in enumerate(arrays):
+                    if batch[top].dtype != array.dtype:  # a batch may span files of two types
+                        batch[top] = _widened(batch[top], done)
+                        batch[top][done : done + len(rows)] = array[rows]
+                    else:
+                        array.take(rows, 0, batch[top][done : done + len(rows)], mode="clip")
+                row, done = row + len(rows), (done + len(rows)) % self.batch_size
+                if not done:
                     yield batch, at._replace(row=row)
-                    pieces, missing = [], self.batch_size
 
     def _order(self, length: int, *place: int) -> range | NDArray[np.int64]:
         """A permutation that depends only on its place, so that a position needs no state."""
@@ -153,8 +160,10 @@ class HDF5Batches:
         return arrays
 
 
-def _join(pieces: list[Arrays]) -> Arrays:
-    return [np.concatenate(arrays) for arrays in zip(*pieces, strict=True)]
+def _widened(batch: NDArray[Any], done: int) -> NDArray[np.float64]:
+    wide = np.empty(batch.shape)
+    wide[:done] = batch[:done]
+    return wide
 
 
 def write_rows(path: str, arrays: Mapping[str, Floats], first_row: int) -> None:

@@ -5,7 +5,7 @@ travels to the device small. `Normaliser` does the arithmetic there.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +14,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from caffe_on_torch.data.datum import Image
+from caffe_on_torch.data.recycling import Recycler
 from caffe_on_torch.errors import DataError, DefinitionError, located
 from caffe_on_torch.proto import binary
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Floats, Shape
 from caffe_on_torch.rng import RandomStream
+
+_NUMPY_FLOATS = {torch.float32: np.float32, torch.float64: np.float64}
+_VALUES_IN_CACHE = 2**16
 
 
 class Crops(NamedTuple):
@@ -47,6 +51,7 @@ class Cropper:
     random_position: bool
     mean_shape: Shape | None
     mean_values: int
+    memory: Recycler = field(default_factory=Recycler)
 
     @property
     def is_random(self) -> bool:
@@ -99,7 +104,8 @@ class Cropper:
             slack = np.array([image.shape[1:] for image in images]).T - self.size
             windows[1:] = words[-2:] % (slack + 1) if self.random_position else slack // 2
         _, height, width = shape = self.shape(images[0].shape)
-        pixels = np.empty((count, *shape), np.result_type(*{image.dtype for image in images}))
+        dtype = np.result_type(*{image.dtype for image in images})
+        pixels = self.memory.empty((count, *shape), dtype)
         for out, image, (mirrored, top, left) in zip(
             pixels, images, windows.T.tolist(), strict=True
         ):
@@ -113,30 +119,49 @@ class Normaliser(nn.Module):
 
     mean: Tensor
 
-    def __init__(self, param: Message, mean_image: Floats | None) -> None:
+    def __init__(self, mean: Floats, scale: float, follows_crop: bool = False) -> None:
+        """`mean` is C, H, W: of the whole image if it `follows_crop`, or else one to broadcast."""
         super().__init__()
-        self.scale: float = param.scale
-        self.has_mean = mean_image is not None or any(param.mean_value)
-        self.follows_crop = mean_image is not None and bool(param.crop_size or param.mirror)
-        if mean_image is None:
-            mean = torch.tensor(list(param.mean_value) or [0], dtype=torch.float32).view(-1, 1, 1)
-        else:
-            mean = torch.from_numpy(mean_image)
-        if self.follows_crop:
-            mean = torch.stack([mean, mean.flip(-1)])
-        self.register_buffer("mean", mean, persistent=False)
+        self.scale, self.follows_crop, self.has_mean = scale, follows_crop, bool(mean.any())
+        both = np.array([mean, mean[..., ::-1]] if follows_crop else mean)
+        self.register_buffer("mean", torch.from_numpy(both), persistent=False)
+        self._memory = Recycler()
 
-    def forward(self, crops: Crops) -> Tensor:
-        pixels = upload(crops.pixels, self.mean.device).to(self.mean.dtype)
+    def forward(self, pixels: NDArray[Any], windows: Any = None) -> Tensor:
+        """Takes the fields of Crops."""
+        mean = self.mean
         if self.follows_crop:
             height, width = pixels.shape[2:]
-            mirrored, top, left = upload(crops.windows, self.mean.device)
-            left = torch.where(mirrored == 1, self.mean.shape[-1] - width - left, left)
-            every_crop = self.mean.unfold(2, height, 1).unfold(3, width, 1)
-            pixels.sub_(every_crop[mirrored, :, top, left])
-        elif self.has_mean:
-            pixels.sub_(self.mean)
-        return pixels if self.scale == 1 else pixels.mul_(self.scale)
+            mirrored, top, left = windows
+            left = np.where(mirrored, mean.shape[-1] - width - left, left)
+            windows = np.array([mirrored, top, left])
+            mean = mean.unfold(2, height, 1).unfold(3, width, 1)  # every crop
+        if (dtype := host_dtype(mean)) is None:
+            values = upload(pixels, mean.device).to(mean.dtype)
+            self._apply_to(
+                values, mean, upload(windows, mean.device) if self.follows_crop else None
+            )
+            return values
+        # NumPy, since torch's threads would stall on the core that is busy prefetching.
+        batch, host_mean = self._memory.empty(pixels.shape, dtype), mean.numpy()
+        step = _VALUES_IN_CACHE // pixels[0].size
+        for start in range(0, len(batch), step or 1):
+            rows = slice(start, start + step) if step else start
+            batch[rows] = pixels[rows]
+            self._apply_to(batch[rows], host_mean, windows[:, rows] if self.follows_crop else None)
+        return torch.from_numpy(batch)
+
+    def _apply_to(self, values: Any, mean: Any, windows: Any) -> None:
+        """In place, on arrays or on tensors."""
+        if self.has_mean:
+            values -= mean if windows is None else mean[windows[0], :, windows[1], windows[2]]
+        if self.scale != 1:
+            values *= self.scale
+
+
+def host_dtype(tensor: Tensor) -> Any:
+    """The NumPy type for making tensors like this one, or None if only torch can."""
+    return _NUMPY_FLOATS.get(tensor.dtype) if tensor.is_cpu else None
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -145,6 +170,10 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def channel_means(param: Message) -> Floats:
+    return np.array(param.mean_value or [0], np.float32).reshape(-1, 1, 1)
 
 
 def make_transformer(param: Message, training: bool) -> tuple[Cropper, Normaliser]:
@@ -156,4 +185,6 @@ def make_transformer(param: Message, training: bool) -> tuple[Cropper, Normalise
         mean_shape=None if mean is None else mean.shape,
         mean_values=len(param.mean_value),
     )
-    return cropper, Normaliser(param, mean)
+    if mean is None:
+        return cropper, Normaliser(channel_means(param), param.scale)
+    return cropper, Normaliser(mean, param.scale, bool(param.crop_size or param.mirror))

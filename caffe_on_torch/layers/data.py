@@ -9,7 +9,9 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from caffe_on_torch.blob import check_shape
-from caffe_on_torch.data.transformer import upload
+from caffe_on_torch.data.parallel import parallel_map
+from caffe_on_torch.data.recycling import Recycler
+from caffe_on_torch.data.transformer import host_dtype, upload
 from caffe_on_torch.errors import DataError, DefinitionError, located
 from caffe_on_torch.layers.base import Layer, at_least, register_layer
 from caffe_on_torch.layers.fillers import constant, fill
@@ -18,6 +20,8 @@ from caffe_on_torch.proto.stored import Shape
 from caffe_on_torch.rng import RandomStream
 
 log = logging.getLogger(__name__)
+
+_VALUES_FROM_ONE_SEED = 2**18
 
 
 class Source(Layer):
@@ -31,12 +35,18 @@ class Source(Layer):
         super().__init__(spec, stream)
         # Follows .to() and .double().
         self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
+        self._memory = Recycler()
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return self.shapes[: self.top_count]
 
     def as_top(self, array: NDArray[Any]) -> Tensor:
+        """An array on the layer's device and in its dtype, copied only if it has to be."""
         anchor: Any = self._buffers["_anchor"]
+        dtype = host_dtype(anchor) or array.dtype.newbyteorder("=")
+        if array.dtype != dtype or not array.flags.carray:
+            given, array = array, self._memory.empty(array.shape, dtype)
+            array[...] = given
         return upload(array, anchor.device).to(anchor.dtype)
 
 
@@ -97,11 +107,26 @@ class DummyData(Source):
         return self._buffers.get(f"top{index}")
 
     def forward(self) -> list[Tensor]:
-        tops = []
-        for index, (shape, filler) in enumerate(zip(self.shapes, self.fillers, strict=True)):
-            top = self.constant_top(index)
-            tops.append(self.as_top(fill(shape, filler, self.stream)) if top is None else top)
-        return tops
+        return [self._top(index) for index in range(self.top_count)]
+
+    def _top(self, index: int) -> Tensor:
+        shape, filler = self.shapes[index], self.fillers[index]
+        if (top := self.constant_top(index)) is not None:
+            return top
+        if filler.type != "gaussian" or filler.sparse != -1 or not all(shape):
+            return self.as_top(fill(shape, filler, self.stream))
+        # Gaussian values need not be Caffe's, and torch's sampler is the fastest.
+        if not (self._anchor.is_cpu or self.stream.seeded):
+            return self._anchor.new_empty(shape).normal_(filler.mean, filler.std)
+        values = self._memory.empty(shape, np.float32)
+        parts = np.array_split(values.reshape(-1), values.size // _VALUES_FROM_ONE_SEED + 1)
+
+        def draw(job: tuple[NDArray[Any], int]) -> None:
+            generator = torch.Generator().manual_seed(job[1])
+            torch.from_numpy(job[0]).normal_(filler.mean, filler.std, generator=generator)
+
+        parallel_map(draw, list(zip(parts, self.stream.words(len(parts)).tolist(), strict=True)))
+        return self.as_top(values)
 
 
 @register_layer("MemoryData")
@@ -148,11 +173,4 @@ class MemoryData(Source):
             )
         rows = slice(self.position, self.position + self.shapes[0][0])
         self.position = rows.stop % len(self.arrays[0])
-        return [self.as_top(_for_torch(array[rows])) for array in self.arrays]
-
-
-def _for_torch(array: NDArray[Any]) -> NDArray[Any]:
-    """The array itself, unless torch cannot wrap it."""
-    if array.flags.carray and array.dtype.isnative:
-        return array
-    return array.astype(array.dtype.newbyteorder("="), order="C")
+        return [self.as_top(array[rows]) for array in self.arrays]

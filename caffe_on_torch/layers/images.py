@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from caffe_on_torch.data.database import DatabaseBatches
@@ -13,7 +13,15 @@ from caffe_on_torch.data.images import check_new_size, opencv
 from caffe_on_torch.data.lists import read_image_list
 from caffe_on_torch.data.prefetch import DEPTH, Prefetcher
 from caffe_on_torch.data.stores import open_store
-from caffe_on_torch.data.transformer import Crops, Normaliser, make_transformer, read_mean, upload
+from caffe_on_torch.data.transformer import (
+    Crops,
+    Normaliser,
+    channel_means,
+    host_dtype,
+    make_transformer,
+    read_mean,
+    upload,
+)
 from caffe_on_torch.data.window_file import read_window_file
 from caffe_on_torch.data.windows import WindowBatches
 from caffe_on_torch.errors import DataError, DefinitionError
@@ -47,7 +55,7 @@ class TransformedImages(ImageSource):
 
     def forward(self) -> list[Tensor]:
         crops, labels = next(self.batches)
-        images = self.normaliser(crops)
+        images = self.normaliser(*crops)
         return [images] if self.top_count == 1 else [images, self.as_top(labels)]
 
 
@@ -114,7 +122,6 @@ class WindowData(ImageSource):
     """Random background and then foreground windows of images, warped to crop_size."""
 
     num_tops = 2
-    mean: Tensor
 
     def setup(self, *bottoms: Shape) -> None:
         param, transform = self.spec.window_data_param, self.spec.transform_param
@@ -128,8 +135,8 @@ class WindowData(ImageSource):
         if not 0 <= param.fg_fraction <= 1:
             raise DefinitionError(f"fg_fraction is {param.fg_fraction:g}; it must be from 0 to 1.")
         opencv()
-        self.register_buffer("mean", self._mean(size), persistent=False)
-        self.scale: float = param.scale if param.HasField("scale") else transform.scale
+        scale = param.scale if param.HasField("scale") else transform.scale
+        self.normaliser = Normaliser(self._mean(size), scale)
 
         file = read_window_file(
             param.source, param.root_folder, param.fg_threshold, param.bg_threshold
@@ -152,7 +159,7 @@ class WindowData(ImageSource):
         self.shapes = [(batch_size, 3, size, size), (batch_size,)]
         self.batches = Prefetcher(source, RandomStream(seed).state, DEPTH)
 
-    def _mean(self, size: int) -> Tensor:
+    def _mean(self, size: int) -> Floats:
         transform = self.spec.transform_param
         image = read_mean(transform)
         if image is None:
@@ -160,8 +167,7 @@ class WindowData(ImageSource):
                 raise DefinitionError(
                     f"there are {len(transform.mean_value)} mean_values. Give one, or three."
                 )
-            values = list(transform.mean_value) or [0]
-            return torch.tensor(values, dtype=torch.float32).view(-1, 1, 1)
+            return channel_means(transform)
         # Caffe takes both offsets from the width, and does not mirror the mean.
         offset = max(image.shape[2] - size, 0) // 2
         centre = image[:, offset : offset + size, offset : offset + size]
@@ -170,10 +176,10 @@ class WindowData(ImageSource):
                 f"mean_file has shape {list(image.shape)}. It needs 3 channels, and room for a "
                 f"crop of {size} at its centre."
             )
-        return torch.from_numpy(centre.copy())
+        return centre
 
     def differences(self, *bottoms: Shape) -> Iterator[str]:
-        if self.scale != self.spec.window_data_param.scale:
+        if self.normaliser.scale != self.spec.window_data_param.scale:
             yield "the scale in transform_param applies here; Caffe ignores it."
         if not self.numbered_in_order:
             yield (
@@ -183,8 +189,11 @@ class WindowData(ImageSource):
 
     def forward(self) -> list[Tensor]:
         batch = next(self.batches)
-        images = self.as_top(batch.pixels).sub_(self.mean)
+        images = self.normaliser(batch.pixels)
         if not batch.visible.all():  # padding is 0 after the mean is subtracted
-            rows, columns = upload(batch.visible, images.device)
-            images.mul_((rows[:, None, :, None] & columns[:, None, None, :]).to(images.dtype))
-        return [images if self.scale == 1 else images.mul_(self.scale), self.as_top(batch.labels)]
+            values: Any = images.numpy() if host_dtype(images) else images
+            rows, columns = (
+                batch.visible if host_dtype(images) else upload(batch.visible, images.device)
+            )
+            values *= rows[:, None, :, None] & columns[:, None, None, :]
+        return [images, self.as_top(batch.labels)]

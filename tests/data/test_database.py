@@ -5,7 +5,11 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
+from caffe_on_torch.data.datum import decode_datum
 from caffe_on_torch.data.stores import write_lmdb
 from caffe_on_torch.proto import binary, schema
 from caffe_on_torch.proto.stored import StoredBlob
@@ -199,3 +203,32 @@ def test_bad_encoded_record_is_named(content, message):
     make_encoded([encoded(picture((6, 7, 3))), content])
     with refused("db, record '1'", message):
         build(data_layer())()
+
+
+@pytest.mark.parametrize("side", [80, 200], ids=["several_at_a_time", "one_at_a_time"])
+def test_large_batches_equal_caffes_while_all_are_held(side, live_caffe, device):
+    make_lmdb("db", images(9, (3, side + 4, side + 9)))
+    write_mean((3, side + 4, side + 9))
+    transform = f'crop_size: {side} mirror: true mean_file: "mean" scale: 0.1'
+    prototxt = data_layer(batch_size=14, transform=transform)
+    expected = live_caffe("nets.batches", prototxt=prototxt, phase="TRAIN", seed=1, count=7)
+    assert_close(batches(build(prototxt, seed=1).to(device), 7), expected["batches"], 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16])
+def test_batches_follow_the_nets_dtype(dtype, database, device):
+    prototxt = data_layer(transform=TRANSFORMS["everything"])
+    batch = build(prototxt, seed=1).to(device, dtype)()
+    assert {top.dtype for top in batch.values()} == {dtype}
+    assert_close(batch, build(prototxt, seed=1)(), max(2 * torch.finfo(dtype).eps, 1e-6))
+
+
+@given(st.permutations(range(7)), st.integers(-(2**31), 2**31 - 1))
+def test_float_records_with_their_fields_in_any_order(order, label):
+    fields = {"channels": 1, "height": 2, "width": 1, "label": label, "encoded": False}
+    pieces = [schema.Datum(**{name: value}) for name, value in fields.items()]
+    pieces += [schema.Datum(float_data=[value]) for value in (0.5, -3)]
+    for chosen in (order, sorted(order), [0, 1, 2, 3, 5, 6, 4]):
+        value = b"".join(pieces[index].SerializeToString() for index in chosen)
+        image, found = decode_datum(value)
+        assert (image.ravel().tolist(), found) == (schema.Datum.FromString(value).float_data, label)

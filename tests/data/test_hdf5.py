@@ -193,3 +193,9 @@ def test_bad_output_is_named():
         build(output_net({"x": (3, 2), "y": (2,)}))
     with refused("(HDF5Output)", "absent/out.h5: cannot be written"):
         build(output_net({"x": (3, 2), "y": (3,)}, "absent/out.h5")).evaluate()
+
+
+def test_a_batch_spans_files_of_several_types(assert_batches_match_caffe):
+    write_files([3, 2, 2], "u1")
+    write("1.h5", data=seeded((2, 2, 3), 0), label=[0.5, -1.5])
+    assert_batches_match_caffe(hdf5_data(6))
