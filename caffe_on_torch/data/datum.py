@@ -1,6 +1,8 @@
 """Datum, the record of Caffe's databases: one image and its label."""
 
+import math
 import re
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,7 +11,8 @@ from numpy.typing import NDArray
 
 from caffe_on_torch.data.images import decode_picture
 from caffe_on_torch.errors import DataError
-from caffe_on_torch.proto import schema
+from caffe_on_torch.proto import schema, wire
+from caffe_on_torch.proto.stored import Shape
 
 # Channels, height, width; uint8 or float32.
 Image: TypeAlias = NDArray[Any]
@@ -17,17 +20,43 @@ Image: TypeAlias = NDArray[Any]
 Record: TypeAlias = tuple[bytes, bytes]
 
 _parse = schema.Datum.FromString
+_PIXELS = schema.Datum.DESCRIPTOR.fields_by_name["data"].number
 # float_data is not packed: on the wire, each value follows its own tag.
 _TAGGED_FLOAT = np.dtype([("tag", np.uint8), ("value", "<f4")])
 _FLOAT_TAG = schema.Datum(float_data=[0]).SerializeToString()[0]
 # Whole-number fields, up to a first float.
 _BEFORE_FLOATS = re.compile(rb"(?:[\x08\x10\x18\x28][\x80-\xff]*+[\x00-\x7f])*+(?=\x35)")
 
+# How Caffe's tools write raw pixels: the three sizes and the length of `data`, the pixels, and then
+# at most a label and `encoded: false`. Such a record is read where it lies, with no copy.
+_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+_BEFORE_PIXELS = re.compile(rb"(\x08%b\x10%b\x18%b)\x22%b" % ((_VARINT,) * 4))
+_AFTER_PIXELS = re.compile(rb"(?:\x28%b)?(?:\x38\x00)?" % _VARINT)
+
+
+@lru_cache(4096)
+def _raw_layout(before: bytes, sizes: bytes) -> tuple[Shape, int] | None:
+    """The shape of the pixels and where they end, if `data` holds just them."""
+    datum = _parse(sizes)
+    shape = (datum.channels, datum.height, datum.width)
+    count = math.prod(shape)
+    fits = min(shape) > 0 and before == sizes + wire.header(_PIXELS, count)
+    return (shape, len(before) + count) if fits else None
+
+
+@lru_cache(4096)
+def _label(after: bytes) -> int:
+    return _parse(after).label
+
 
 def decode_datum(value: bytes, color: bool | None = None) -> tuple[Image, int]:
     """`color` forces an encoded image to three channels, or to one."""
     value, floats = _take_floats(value)
     try:
+        if (before := _BEFORE_PIXELS.match(value)) and (layout := _raw_layout(*before.group(0, 1))):
+            shape, end = layout
+            if end <= len(value) and (after := _AFTER_PIXELS.fullmatch(value, end)):
+                return np.ndarray(shape, np.uint8, value, before.end()), _label(after[0])
         datum = _parse(value)
     except DecodeError:
         raise DataError("the record is not a Datum. Check how the database was made.") from None

@@ -47,9 +47,14 @@ def payloads(message: memoryview, number: int) -> list[memoryview]:
     return [f.payload for f in fields(message) if f.number == number and f.payload is not None]
 
 
+def header(number: int, size: int) -> bytes:
+    """What comes before the payload of a length-delimited field."""
+    return _varint(number * 8 + _DELIMITED) + _varint(size)
+
+
 def delimited(number: int, chunks: list[Chunk]) -> list[Chunk]:
     """`chunks` as one length-delimited field."""
-    return [_varint(number * 8 + _DELIMITED) + _varint(sum(map(len, chunks))), *chunks]
+    return [header(number, sum(map(len, chunks))), *chunks]
 
 
 def splice(message: bytes, number: int, items: list[list[Chunk]]) -> list[Chunk]:

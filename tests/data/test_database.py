@@ -1,4 +1,5 @@
 import gc
+import math
 import threading
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import cv2
 import numpy as np
 import pytest
 import torch
+from google.protobuf.message import DecodeError
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -232,3 +234,29 @@ def test_float_records_with_their_fields_in_any_order(order, label):
         value = b"".join(pieces[index].SerializeToString() for index in chosen)
         image, found = decode_datum(value)
         assert (image.ravel().tolist(), found) == (schema.Datum.FromString(value).float_data, label)
+
+
+@given(
+    st.tuples(*[st.integers(-1, 6)] * 3),
+    st.integers(-1, 1),
+    st.none() | st.integers(-(2**31), 2**31 - 1),
+    st.sampled_from([b"", b"\x38\x00", b"\x28\x07", b"\x08\x01", b"\x28"]),
+    st.integers(0, 2),
+)
+def test_records_are_read_as_protobuf_reads_them(shape, spare, label, appended, cut):
+    pixels = bytes(range(max(math.prod(shape) + spare, 0)))
+    fields = dict(zip(("channels", "height", "width"), shape, strict=True))
+    value = schema.Datum(**fields, data=pixels, label=label).SerializeToString() + appended
+    value = value[: len(value) - cut]
+    try:
+        datum = schema.Datum.FromString(value)
+    except DecodeError:
+        datum = schema.Datum()
+    shape = (datum.channels, datum.height, datum.width)
+    if min(shape) > 0 and len(datum.data) >= math.prod(shape):
+        image, label = decode_datum(value)
+        assert (image.shape, label) == (shape, datum.label)
+        assert image.tobytes() == datum.data[: image.size]
+    else:
+        with refused("the record"):
+            decode_datum(value)

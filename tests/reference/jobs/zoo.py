@@ -1,5 +1,4 @@
 import caffe
-
 from jobs import text_file
 from jobs.nets import named_blobs, weights
 
