@@ -1,4 +1,7 @@
-"""Times one job through `import caffe`: JOB SECONDS. Runs on real Caffe's Python 3.6."""
+"""Times one job through `import caffe`: JOB SECONDS [DEVICE].
+
+Runs under our package, and under real Caffe's on Python 3.6.
+"""
 
 import os
 import sys
@@ -23,4 +26,11 @@ def inference():
     return lambda: net.forward(data=data)
 
 
-print(median_ms(globals()[sys.argv[1]](), float(sys.argv[2])))
+def wait():
+    """Timer waits for the GPU."""
+    caffe.Timer().start()
+
+
+if sys.argv[3:] == ["cuda"]:
+    caffe.set_mode_gpu()
+print(median_ms(globals()[sys.argv[1]](), float(sys.argv[2]), wait))

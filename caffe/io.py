@@ -187,12 +187,12 @@ class Transformer:
         """One value for each channel, or an image, which is resized if it has to be."""
         shape, mean = self._item_shape(in_), np.asarray(mean)
         image = mean[:, None, None] if mean.ndim == 1 else np.array(mean, ndmin=3)
-        if image.ndim != 3 or len(image) != shape[0]:
+        if image.ndim != 3 or len(image) not in (1, shape[0]):
             raise InputError(
                 f"the mean has shape {mean.shape}, but an item of {in_!r} has {shape}. Give one "
                 "value for each channel, or channels x height x width."
             )
-        if mean.ndim > 1 and image.shape != shape:
+        if mean.ndim > 1 and image.shape[1:] != shape[1:]:
             image = resize_image(image.transpose(1, 2, 0), shape[1:]).transpose(2, 0, 1)
         self.mean[in_] = image
 

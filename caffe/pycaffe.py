@@ -42,18 +42,21 @@ class Net:
         self,
         network_file: StrPath,
         phase: Any,
-        level: int = 0,
+        level: int | None = None,
         stages: Iterable[str] | None = None,
         weights: StrPath | None = None,
     ) -> None:
         _state.start()
         if isinstance(phase, str | os.PathLike):
+            if level is None:
+                raise InputError("give the phase too, as in Net(prototxt, weights, caffe.TEST).")
             weights, phase, level = phase, level, 0
         for path in filter(None, (network_file, weights)):
             with reading(path, _MissingFile) as file:
                 file.stat()
         builder = NetBuilder(network_file)
-        net = builder.build_for(builder.state(phase, level, stages or ()), _state.thread.stream)
+        state = builder.state(phase, level or 0, stages or ())
+        net = builder.build_for(state, _state.thread.stream)
         if weights is not None:
             net.load_weights(weights, strict=False)
         net.to(_state.device())

@@ -86,12 +86,14 @@ class Blob:
 
     def _set_shape(self, shape: Shape) -> None:
         self._shape = shape
+        if self.count() > self._memories[1].capacity:
+            self._memories[1] = Memory()
 
     def reshape(self, *shape: int) -> None:
         """Keeps the values in their order, unless more are needed: then all are zeros."""
         self._set_shape(check_shape(tuple(map(operator.index, shape))))
-        count = self.count()
-        self._memories = [m if count <= m.capacity else Memory() for m in self._memories]
+        if self.count() > self._memories[0].capacity:
+            self._memories[0] = Memory()
 
     def count(self, start: int = 0, end: int | None = None) -> int:
         """The number of values in the axes from `start` up to `end`."""
@@ -167,11 +169,14 @@ class Blob:
 
     def _share(self, other: "Blob", diff: bool) -> None:
         self._require_peer(other)
+        other.memory(diff).read(other.shape)  # gives it a capacity, which `reshape` looks at
         self._memories[diff] = other._memories[diff]
 
     def alias(self, other: "Blob", shape: Shape) -> None:
         """Become `other`'s data in another shape, as the top of a Split or a Flatten does."""
-        self._shape, self._memories[0] = shape, other._memories[0]
+        if shape != self._shape:
+            self._set_shape(shape)
+        self._memories[0] = other._memories[0]
 
     def _require_shape(self, shape: Shape, what: str) -> None:
         if shape != self.shape:

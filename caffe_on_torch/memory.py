@@ -7,6 +7,7 @@ request for a view fetches the values, and they count as edited until the next p
 
 import math
 import weakref
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -51,12 +52,10 @@ class Memory:
     def read(self, shape: Shape) -> Tensor:
         """The values, as a tensor that no edit through a view can change."""
         count = math.prod(shape)
+        self._reserve(count)
         if self._tensor is not None and count <= self._tensor.numel():
             return _front(self._tensor, shape)
-        if self._host is not None and count <= len(self._host):
-            return self._on_host(shape).clone()
-        self._tensor, self._host = _zeros(count).view(shape), None
-        return self._tensor
+        return self._on_host(shape).clone()
 
     def write(self, tensor: Tensor) -> None:
         """Take over a tensor, which is never written to."""
@@ -68,19 +67,24 @@ class Memory:
                 self._on_host(tensor.shape)
 
     def view(self, shape: Shape) -> Floats:
-        count, capacity = math.prod(shape), self.capacity
-        if count > capacity:
-            self._tensor = self._host = None
-        if self._host is None:
-            self._host = _zeros(max(count, capacity))
+        self._reserve(math.prod(shape))
         return self._on_host(shape).numpy()
 
     def release(self) -> None:
         """Let go of values that are about to be replaced."""
         self._tensor = None
 
+    def _reserve(self, count: int) -> None:
+        """Grow, and keep the values: the one who asks may be an alias with an outdated shape."""
+        if count > self.capacity:
+            held = self._host if self._tensor is None else self._tensor
+            self._tensor, self._host = _zeros(count), None
+            if held is not None:
+                _front(self._tensor, held.shape).copy_(held)
+
     def _on_host(self, shape: Shape) -> Tensor:
-        assert self._host is not None
+        if self._host is None:
+            self._host = _zeros(self.capacity)
         if self._tensor is not None:
             _front(self._host, self._tensor.shape).copy_(self._tensor)
             self._tensor = None
@@ -118,11 +122,10 @@ class WeightMemory:
         if _suits_numpy(self.weight):
             make_contiguous(self.weight)
             return self._shown().view(shape).numpy()
-        if self not in _edited:
-            self._fetch(self._target())
-            _edited[self] = self.weight
-        assert self._host is not None
-        return self._host.view(shape).numpy()
+        target = self._target()
+        if target.data_ptr() not in _edited:
+            _edited[target.data_ptr()] = target, self._fetch(target)
+        return _edited[target.data_ptr()][1].view(shape).numpy()
 
     def _shown(self) -> Tensor:
         return self._target()
@@ -132,10 +135,6 @@ class WeightMemory:
         if self._host is None or self._host.shape != shape:
             self._host = _zeros(shape.numel()).view(shape)
         return self._host.zero_() if tensor is None else self._host.copy_(tensor)
-
-    def upload(self) -> None:
-        assert self._host is not None
-        self._target().copy_(self._host)
 
 
 class GradientMemory(WeightMemory):
@@ -148,21 +147,21 @@ class GradientMemory(WeightMemory):
         return weight.grad
 
     def _shown(self) -> Tensor:
-        weight = self.weight
-        if self._host is None or weight.grad is not self._host:
-            weight.grad = self._fetch(weight.grad)
-        assert weight.grad is not None
-        return weight.grad
+        weight, host = self.weight, self._host
+        if host is None or weight.grad is None or weight.grad.data_ptr() != host.data_ptr():
+            host = self._fetch(weight.grad)
+            weight.grad = host.detach()  # a tensor of its own, which `to` may move
+        return host
 
     def settle(self) -> None:
-        """Bring a new `grad` into the buffer that views show."""
-        if self._host is not None and _suits_numpy(self.weight):
+        if self._host is not None:
             self._shown()
 
 
 # By tensor, so that the layers and nets that share a weight also share its views.
 _memories = WeakIdKeyDictionary()
-_edited: dict[WeightMemory, Tensor] = {}
+# By address on the device: the tensor there, and its copy that a view shows.
+_edited: dict[int, tuple[Tensor, Tensor]] = {}
 
 
 def memories_of(weight: Tensor) -> tuple[WeightMemory, GradientMemory]:
@@ -174,8 +173,15 @@ def memories_of(weight: Tensor) -> tuple[WeightMemory, GradientMemory]:
 def flush_views() -> None:
     """Send to the device what may have been edited through views of weights and their diffs."""
     while _edited:
-        memory, _ = _edited.popitem()
-        memory.upload()
+        _, (target, host) = _edited.popitem()
+        target.copy_(host)
+
+
+def settle_views(weights: Iterable[Tensor]) -> None:
+    """Bring these weights' new `grad`s into the buffers that views of their diffs show."""
+    for weight in weights:
+        if weight.is_cpu and (memories := _memories.get(weight)) and _suits_numpy(weight):
+            memories[1].settle()
 
 
 def make_contiguous(weight: Tensor) -> None:

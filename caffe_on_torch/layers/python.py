@@ -11,8 +11,8 @@ from caffe_on_torch.array_blob import ArrayBlob
 from caffe_on_torch.blob import Blob, WeightBlob
 from caffe_on_torch.errors import CaffeError, DefinitionError, did_you_mean
 from caffe_on_torch.layers.base import Buffers, Layer, at_least, register_layer
-from caffe_on_torch.memory import flush_views, memories_of
-from caffe_on_torch.proto.schema import Message
+from caffe_on_torch.memory import flush_views, settle_views
+from caffe_on_torch.proto.schema import TEST, TRAIN, Message
 from caffe_on_torch.proto.stored import Shape
 
 
@@ -79,13 +79,13 @@ class Python(Layer):
     shapes_vary = needs_host = True
     caffe_buffers = Buffers(works_in_place=True)
     is_set_up = False
+    passes = 0
 
     def setup(self, *bottoms: Shape) -> None:
         spec = self.spec
         # Follows .to() and .double(), for a layer that has no bottom to follow.
         self._anchor: Tensor
         self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
-        self._passes = [0]  # in a list, as setting a module's attribute is slow
         self.bottom = [ArrayBlob(Blob(shape)) for shape in bottoms]
         self.top = [
             self.bottom[index] if name in spec.bottom[index : index + 1] else ArrayBlob(Blob())
@@ -94,6 +94,7 @@ class Python(Layer):
         try:
             self.instance: Any = _find_class(spec.python_param)(spec)
             self.instance.param_str, self.instance.phase = spec.python_param.param_str, spec.phase
+            self.instance.param_str_ = self.instance.param_str  # its name in Faster R-CNN's Caffe
             self.instance.blobs = BlobVec(self)
             self.instance.setup(self.bottom, self.top)
             self.is_set_up = True
@@ -110,6 +111,12 @@ class Python(Layer):
         setattr(self, f"blob{index}", self.add_blob(tuple(map(int, shape))))
         self._blob_names.append(f"blob{index}")
         return self.blob(index)
+
+    def train(self, mode: bool = True) -> Layer:
+        # Only on a change, since some classes keep a `phase` of their own.
+        if mode != self.training and not self.phase_is_fixed:
+            self.instance.phase = TRAIN if mode else TEST
+        return super().train(mode)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         # Users' `reshape` methods load data and count calls, so they run only when Caffe's would.
@@ -132,10 +139,9 @@ class Python(Layer):
         flush_views()
 
     def run_forward(self, bottoms: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        self._passes[0] += 1
+        self.passes += 1
         for mine, tensor in zip(self.bottom, bottoms, strict=True):
             mine.blob.data = tensor
-        self.instance.phase = int(not self.training)
         self._call("reshape", self.bottom, self.top)
         self._call("forward", self.bottom, self.top)
         return tuple(top.blob.data.to(self._anchor).detach() for top in self.top)
@@ -144,8 +150,7 @@ class Python(Layer):
         """The class adds to its weights' diffs by itself, as in Caffe."""
         for top, diff in zip(self.top, diffs, strict=True):
             top.blob.diff = diff
-        for index in range(len(self._blob_names)):
-            memories_of(self.storage(index))[1].settle()
+        settle_views(map(self.storage, range(len(self.blobs))))
         self._call("backward", self.top, list(wanted), self.bottom)
         return [
             mine.blob.diff.to(self._anchor, copy=True) if flag else None
@@ -157,14 +162,14 @@ class _Call(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: Python, *tensors: Tensor) -> tuple[Tensor, ...]:
         tops = layer.run_forward(tensors[: len(layer.bottom)])
-        ctx.layer, ctx.number = layer, layer._passes[0]
+        ctx.layer, ctx.number = layer, layer.passes
         return tops
 
     @staticmethod
     def backward(ctx: Any, *diffs: Tensor) -> tuple[Tensor | None, ...]:
         layer: Python = ctx.layer
         try:
-            if ctx.number != layer._passes[0]:
+            if ctx.number != layer.passes:
                 raise DefinitionError(
                     "it ran forward again before this backward, and a Python layer remembers only "
                     "its last pass. Call backward after each forward."

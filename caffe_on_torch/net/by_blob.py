@@ -21,6 +21,7 @@ from caffe_on_torch.net.net import Net
 from caffe_on_torch.net.passes import tune
 from caffe_on_torch.net.program import Step
 from caffe_on_torch.net.wiring import UNNAMED_TOP
+from caffe_on_torch.proto.stored import Shape
 
 Callback = Callable[[int], object]
 
@@ -87,7 +88,13 @@ class BlobRunner:
             if self.blob_of[top] is not self.blob_of[bottom]:
                 self.blob_of[top].alias(self.blob_of[bottom], graph.values[top].shape)
         self._read = {value for node in self._nodes.values() for value in node.bottoms}
-        self._weighted_shapes: dict[int, object] = {}
+        # Weighted tops whose diff backward writes to, so that it cannot hold the weight for long.
+        self._overwritten = {
+            value
+            for value in graph.loss_weights
+            if value in self._read or self.names.index(self.names[value]) != value
+        }
+        self._weighted_shapes: dict[int, Shape] = {}
         for weighted in graph.loss_weights:
             self.loss_diff(weighted)
 
@@ -117,14 +124,10 @@ class BlobRunner:
     def loss_diff(self, value: int) -> Blob:
         """The blob of a weighted top, whose diff holds the weight, unless the user changed it."""
         blob = self.blob_of[value]
-        if self._weighted_shapes.get(value) != blob.shape or not self.keeps_weight(value):
+        if self._weighted_shapes.get(value) != blob.shape or value in self._overwritten:
             self._weighted_shapes[value] = blob.shape
             blob.diff = self.net._anchor.new_full(blob.shape, self.net.graph.loss_weights[value])
         return blob
-
-    def keeps_weight(self, value: int) -> bool:
-        """False where backward writes to the diff of a weighted top."""
-        return value not in self._read and self.names.index(self.names[value]) == value
 
     def store(self, value: int, tensor: Tensor) -> None:
         if value in self._aliased:

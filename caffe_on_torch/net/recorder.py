@@ -94,7 +94,6 @@ class Recorder:
 
     def _release(self, diffs: bool) -> None:
         """Free the last pass first, so that the net needs no more memory than in Caffe."""
-        self.runner.forget_passes()
         blobs, inputs = self.runner.blob_of, self.net.graph.inputs.values()
         given = [blobs[value].memory() for value in inputs]
         for memory in (
@@ -141,8 +140,10 @@ class Recorder:
         record, self._latest = self._latest or self._captured, None
         for value, tensor in record.data.items():
             self.runner.store(value, tensor)
-        for value in self.net.graph.loss_weights if record.data else ():
-            self.runner.loss_diff(value)
+        if record.data:
+            self.runner.forget_passes()
+            for value in self.net.graph.loss_weights:
+                self.runner.loss_diff(value)
         for value, diff in record.diffs.items():
             if diff is not None:
                 self.runner.blob_of[value].memory(diff=True).write(diff)

@@ -15,7 +15,7 @@ from torch import Tensor
 from caffe_on_torch.devices import choose_device, working_on
 from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.files import StrPath
-from caffe_on_torch.memory import flush_views, memories_of
+from caffe_on_torch.memory import flush_views, memories_of, settle_views
 from caffe_on_torch.net import BlobRunner, Net, weights
 from caffe_on_torch.net.module import Evaluation
 from caffe_on_torch.net.passes import arrange_weights
@@ -186,7 +186,6 @@ class Solver:
             snapshots.prepare_folder(self.snapshot_prefix)
         self._losses.clear()
         self._stopped = False
-        self._last_display = (self.iter, time.perf_counter())
         with working_on(self.device):
             for _ in range(iterations):
                 if self._due(param.test_interval) and (self.iter or param.test_initialization):
@@ -212,25 +211,28 @@ class Solver:
         for callback in self.on_gradients_ready:
             self._settle_diffs()
             callback()
-        self.apply_update()
+        self._apply_update()
 
     def _publish(self) -> None:
         if recorder := self._recorders.get(self.net):
             recorder.publish()
 
     def _settle_diffs(self) -> None:
-        for tensor in self._update.tensors if self._recorders else ():
-            memories_of(tensor)[1].settle()
+        if self._recorders and self.device.type == "cpu":
+            settle_views(self._update.tensors)
 
     def apply_update(self) -> None:
         """End an iteration: turn the weights' diffs into an update, apply it, and count."""
+        with working_on(self.device):
+            self._apply_update()
+
+    def _apply_update(self) -> None:
         display = self._due(self.param.display)
         rate = self.schedule.rate(self.iter)
         if display:
             log.info(f"Iteration {self.iter}, lr = {rate:g}")
         flush_views()
-        with working_on(self.device):
-            self._update.apply(self.optimizer.effective_rate(rate, self.iter))
+        self._update.apply(self.optimizer.effective_rate(rate, self.iter))
         self._settle_diffs()
         self.iter += 1
         if self._update.norm is not None and (display or self.device.type == "cpu"):
@@ -288,6 +290,7 @@ class Solver:
         log.info(f"Resuming from {path}")
         state = snapshots.restore(self.net, self.optimizer, path)
         self.iter, self.schedule.current_step = state.iter, state.current_step
+        self._last_display = (self.iter, time.perf_counter())
         log.info("As in Caffe, the snapshot does not hold the data's position or the random state.")
 
     def _due(self, interval: int) -> bool:

@@ -2,9 +2,12 @@
 
 import pytest
 
+import caffe as pycaffe
+
 NET = """tables every_blob repeated_backward gradient_ascent backward_with_no_forward
 editing_between_layers editing_weights_after_a_pass tops_do_not_follow_later_edits reshaping surgery
-sharing_and_files all_batches callbacks stages_and_memory_data python_layers process_state"""
+sharing_and_files all_batches callbacks stages_and_memory_data python_layers process_state
+shrinking_before_a_partial_pass"""
 SOLVER = "editing_between_steps callbacks snapshots_and_sharing python_training"
 UTILITIES = "net_spec coordinates messages images classifying classifier detector"
 # Rounding differences grow over the iterations.
@@ -46,9 +49,7 @@ def test_solver_classes_match_pycaffe(kind, assert_same_script):
 )
 def test_held_views_and_seeds_match_pycaffe_on_the_cpu(job, assert_same_script):
     """On a GPU, Caffe's held views are not refreshed either, and its random numbers differ."""
-    import caffe
-
-    caffe.set_mode_cpu()
+    pycaffe.set_mode_cpu()
     assert_same_script(job, TRAINING)
 
 

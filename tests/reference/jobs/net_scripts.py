@@ -179,6 +179,15 @@ def reshaping():
     return seen
 
 
+def shrinking_before_a_partial_pass():
+    """The aliases after `end` keep their larger shapes, and looking at them must harm nothing."""
+    net = make(deploy())
+    net.blobs["data"].reshape(1, 3, 5, 5)
+    net.forward(data=seeded((1, 3, 5, 5), 0), end="relu")
+    shapes = [blob.data.shape for blob in reversed(net.blobs.values())]
+    return [shapes, net.blobs["conv"].data]
+
+
 def surgery():
     """InnerProduct becomes Convolution, and then slides over a larger image."""
     nets = []
