@@ -22,7 +22,7 @@ record: .venv/requirements-dev.done
 
 schema: .venv/requirements-dev.done
 	$(BIN)/python -m grpc_tools.protoc -Icaffe_on_torch/proto \
-		--descriptor_set_out=caffe_on_torch/proto/caffe.desc caffe.proto
+		--descriptor_set_out=caffe_on_torch/proto/caffe.desc caffe.proto forks.proto
 
 benchmark: .venv/requirements-dev.done
 	$(BIN)/python -m benchmarks

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from caffe_on_torch.errors import CaffeError, DataError, WeightsError
 from caffe_on_torch.files import StrPath, reading, replacing
-from caffe_on_torch.proto import schema, wire
+from caffe_on_torch.proto import forks, schema, wire
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Floats, SavedLayer, SolverState, StoredBlob, StoredLayer
 
@@ -23,6 +23,9 @@ def _number(message: str, field: str) -> int:
 _DATA, _DIFF, _DOUBLE_DATA, _DOUBLE_DIFF = _VALUES = [
     _number("BlobProto", name) for name in ("data", "diff", "double_data", "double_diff")
 ]
+# NVCaffe packs values into bytes instead. For each of the two: the number of its type's field.
+_RAW_DATA, _RAW_DIFF = _RAW_TYPE_FIELDS = {12: 10, 13: 11}
+_RAW_TYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
 _LAYER, _V1_LAYER = _number("NetParameter", "layer"), _number("NetParameter", "layers")
 _V0_LAYER = _number("V1LayerParameter", "layer")
 _HISTORY = _number("SolverState", "history")
@@ -31,9 +34,12 @@ _HISTORY = _number("SolverState", "history")
 def decode_blob(encoded: memoryview) -> StoredBlob:
     """A BlobProto, with its values left in `encoded`."""
     values: dict[int, memoryview] = {}
-    rest = []
+    rest, last_bytes = [], {}
     for field in wire.fields(encoded):
-        if field.number not in _VALUES:
+        last_bytes[field.number] = field.encoded[-1]
+        if field.number in _RAW_TYPE_FIELDS and field.payload is not None:
+            values[field.number] = field.payload
+        elif field.number not in _VALUES:
             rest.append(field.encoded)
         elif field.payload is not None and field.number not in values:
             values[field.number] = field.payload
@@ -47,9 +53,14 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
     legacy = any(header.HasField(name) for name in legacy_dims)
     shape = [getattr(header, name) for name in legacy_dims] if legacy else list(header.shape.dim)
 
-    def array(single: int, double: int) -> Floats:
+    def array(single: int, double: int, raw: int) -> Floats:
         kind = np.dtype("<f8" if double in values else "<f4")
         payload = values.get(double, values.get(single, b""))
+        if not payload and raw in values:
+            code = last_bytes.get(_RAW_TYPE_FIELDS[raw], 0)
+            if code not in _RAW_TYPES:
+                raise DecodeError(f"a blob's raw_data_type is {code}, not a floating-point type")
+            kind, payload = np.dtype(_RAW_TYPES[code]), values[raw]
         valid = len(shape) <= 32 and min(shape, default=0) >= 0
         valid = valid and math.prod(max(size, 1) for size in shape) <= SIZE_LIMIT
         if not valid or len(payload) != math.prod(shape) * kind.itemsize:
@@ -57,9 +68,9 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
             raise DecodeError(f"a blob of shape {shape[:33]} holds {count} values")
         return np.frombuffer(payload, kind).astype(np.float32, copy=False).reshape(shape)
 
-    has_diff = _DIFF in values or _DOUBLE_DIFF in values
-    diff = array(_DIFF, _DOUBLE_DIFF) if has_diff else None
-    return StoredBlob(array(_DATA, _DOUBLE_DATA), diff, legacy)
+    has_diff = _DIFF in values or _DOUBLE_DIFF in values or bool(values.get(_RAW_DIFF))
+    diff = array(_DIFF, _DOUBLE_DIFF, _RAW_DIFF) if has_diff else None
+    return StoredBlob(array(_DATA, _DOUBLE_DATA, _RAW_DATA), diff, legacy)
 
 
 def _encode_blob(blob: StoredBlob) -> list[wire.Chunk]:
@@ -126,7 +137,11 @@ def _decode_layer(encoded: memoryview, message: str) -> StoredLayer:
 def write_weights(path: StrPath, net_name: str, layers: list[SavedLayer]) -> None:
     number = _number("LayerParameter", "blobs")
     encoded = [
-        wire.splice(layer.spec.SerializeToString(), number, [_encode_blob(b) for b in layer.blobs])
+        wire.splice(
+            forks.as_saved(layer.spec).SerializeToString(),
+            number,
+            [_encode_blob(b) for b in layer.blobs],
+        )
         for layer in layers
     ]
     _write(

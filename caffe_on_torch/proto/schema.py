@@ -1,4 +1,4 @@
-"""The classes of Caffe's messages, made at import from the compiled caffe.proto.
+"""The classes of Caffe's messages, made at import from caffe.proto and forks.proto.
 
 They live in a private pool, so they work with any version of protobuf and beside any other copy
 of Caffe's schema in the process.
@@ -12,11 +12,30 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 # Classes made at run time have no static type.
 Message: TypeAlias = Any
 
-_compiled = files(__package__).joinpath("caffe.desc").read_bytes()
+
+def _merged() -> bytes:
+    """caffe.proto with forks.proto in it. The latter's MoreX adds fields and enum values to X."""
+    compiled = files(__package__).joinpath("caffe.desc").read_bytes()
+    caffe, forks = descriptor_pb2.FileDescriptorSet.FromString(compiled).file
+    extended = {f"More{message.name}": message for message in caffe.message_type}
+    caffe.enum_type.extend(forks.enum_type)
+    for addition in forks.message_type:
+        if addition.name not in extended:
+            caffe.message_type.append(addition)
+            continue
+        message = extended[addition.name]
+        for field in addition.field:
+            if field.type_name:
+                field.type_name = field.type_name.replace(addition.name, message.name)
+            message.field.append(field)
+        for enum in addition.enum_type:
+            same = [known for known in message.enum_type if known.name == enum.name]
+            (same[0] if same else message.enum_type.add()).MergeFrom(enum)
+    return caffe.SerializeToString()
+
+
 _pool = descriptor_pool.DescriptorPool()
-DESCRIPTOR = _pool.AddSerializedFile(
-    descriptor_pb2.FileDescriptorSet.FromString(_compiled).file[0].SerializeToString()
-)
+DESCRIPTOR = _pool.AddSerializedFile(_merged())
 
 _classes: dict[str, Any] = {
     name: message_factory.GetMessageClass(descriptor)

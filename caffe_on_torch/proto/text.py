@@ -10,21 +10,22 @@ import numpy as np
 from google.protobuf import text_encoding, text_format
 from google.protobuf.descriptor import FieldDescriptor
 
-from caffe_on_torch.errors import DefinitionError, did_you_mean
+from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.files import StrPath, reading, replacing
-from caffe_on_torch.proto import schema
+from caffe_on_torch.proto import forks, freeform, schema
 from caffe_on_torch.proto.schema import Message
 
 _TOKEN = re.compile(
-    r"""(?P<comment>\#[^\n]*)
-      | (?P<string>"(?:[^"\\\n]|\\.)*+" | '(?:[^'\\\n]|\\.)*+')
+    rf"""(?P<comment>\#[^\n]*)
+      | (?P<string>{freeform.STRING})
       | (?P<minus>-[ \t]+)
       | (?P<flag>:[ \t]*0(?:[xX]0*|0*)[01]\b(?!\.))
       | (?P<word>[A-Za-z_]\w*)
-      | (?P<open>[{<]) | (?P<close>[}>]) | (?P<newline>\n)""",
+      | (?P<open>[{{<]) | (?P<close>[}}>]) | (?P<newline>\n)""",
     re.VERBOSE | re.ASCII,
 )
 _ESCAPE = re.compile(r"\\(.)")
+_BUILT_IN = forks.BVLC_TYPES | forks.FORK_TYPES
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,15 @@ def parse_prototxt(text: str, message: Message, name: str = "<text>") -> Origin:
         )
     text, lines = _scan(text)
     try:
-        text_format.Parse(text, message)
+        try:
+            text_format.Parse(text, message)
+        except text_format.ParseError:
+            message.Clear()
+            text_format.Parse(_set_own_params_aside(text, name), message)
     except text_format.ParseError as error:
-        line = error.GetLine() or text.count("\n") + 1
-        raise DefinitionError(f"{name}:{line}: {_explain(str(error))}") from None
+        rows = text.split("\n")
+        line = error.GetLine() or len(rows)
+        raise DefinitionError(f"{name}:{line}: {_explain(str(error), rows[line - 1])}") from None
     if missing := message.FindInitializationErrors():
         raise DefinitionError(f"{name}: required fields are missing: {', '.join(missing)}.")
     return Origin(name, lines)
@@ -102,6 +108,52 @@ def _scan(text: str) -> tuple[str, dict[str, list[int]]]:
     return _TOKEN.sub(visit, text), dict(lines)
 
 
+def _set_own_params_aside(text: str, name: str) -> str:
+    """In layers of types that we lack, quote what the schema cannot hold. Lines stay in place."""
+    try:
+        layers = list(_layers(text, 0, len(text)))
+    except DefinitionError:
+        return text  # protobuf will say what is wrong, and on which line
+    pieces, done, old_types = [], 0, []
+    for layer, parts in layers:
+        kind = next((value for x in parts if x.name == "type" for value in x.values), "")
+        if layer.name == "layers":
+            if kind.isidentifier() and kind not in schema.V1LayerParameter.LayerType.keys():  # noqa: SIM118
+                line = text.count("\n", 0, layer.start) + 1
+                old_types.append((kind, f"{name}:{line}"))
+        elif kind and kind.strip("\"'") not in _BUILT_IN:
+            for part in parts:
+                source = text[part.start : part.end]
+                if part.name.endswith("_param") and not _suits_schema(source):
+                    own = schema.OwnParameter(name=part.name, text=source)
+                    quoted = f"own_param {{ {' '.join(_format_fields(own))} }}"
+                    pieces += [text[done : part.start], quoted, "\n" * source.count("\n")]
+                    done = part.end
+    if old_types:
+        raise forks.unknown_types(old_types, schema.V1LayerParameter.LayerType.keys())
+    return "".join([*pieces, text[done:]])
+
+
+def _layers(
+    text: str, start: int, end: int, nested: bool = False
+) -> Iterator[tuple[freeform.Field, list[freeform.Field]]]:
+    """Each layer of a net, or of the nets within a solver, with its own fields."""
+    for outer in freeform.fields(text, start, end):
+        if len(outer.values) == 1 and freeform.is_block(outer.values[0]):
+            inside = outer.end - len(outer.values[0]) + 1, outer.end - 1
+            if outer.name in ("layer", "layers"):
+                yield outer, list(freeform.fields(text, *inside))
+            elif outer.name.endswith("net_param") and not nested:
+                yield from _layers(text, *inside, nested=True)
+
+
+def _suits_schema(source: str) -> bool:
+    try:
+        return text_format.Parse(source, schema.LayerParameter()).IsInitialized()
+    except text_format.ParseError:
+        return False
+
+
 _BOOLEAN_FIELDS = {
     field.name
     for message in schema.DESCRIPTOR.message_types_by_name.values()
@@ -110,13 +162,14 @@ _BOOLEAN_FIELDS = {
 }
 
 
-def _explain(problem: str) -> str:
+def _explain(problem: str, line: str) -> str:
     """Reword protobuf's complaint, and suggest the nearest valid name."""
     problem = re.sub(r"^\d+:\d+ : ('.*?': )?", "", problem, flags=re.DOTALL)
     if match := re.match(r'Message type "caffe\.(\w+)" has no field named "(.*)"', problem):
         known = schema.DESCRIPTOR.message_types_by_name[match[1]].fields_by_name
-        advice = did_you_mean(match[2], known) or " It may belong to a fork of Caffe."
-        return f"{match[1]} has no field {match[2]!r}.{advice}"
+        return f"{match[1]} has no field {match[2]!r}.{forks.advice_on_field(match[2], known)}"
+    if problem.endswith(": [") and (match := re.search(r"(\w+)\s*:\s*\[", line)):
+        return f"{match[1]} takes one value, not a list."
     if match := re.match(r'Enum type "(.*)" has no value named (.*)\.', problem):
         values = schema.DESCRIPTOR.pool.FindEnumTypeByName(match[1]).values_by_name
         return f"{match[2]} is not one of {', '.join(values)}, written without quotes."
@@ -139,7 +192,9 @@ def _format_fields(message: Message) -> Iterator[str]:
     # Python's own printer spells numbers differently from C++ (1.0 for 1).
     for descriptor, value in message.ListFields():
         for item in value if hasattr(value, "extend") else [value]:
-            if descriptor.message_type:
+            if descriptor.name == "own_param":
+                yield item.text
+            elif descriptor.message_type:
                 yield f"{descriptor.name} {{"
                 yield from (f"  {line}" for line in _format_fields(item))
                 yield "}"
