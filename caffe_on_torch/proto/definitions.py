@@ -25,6 +25,12 @@ class NetDefinition:
     shapeless: tuple[str, ...] = ()  # inputs that `with_input_shapes` has yet to settle
 
     @classmethod
+    def of(cls, net: StrPath | Self | Message) -> Self:
+        if hasattr(net, "SerializeToString"):
+            return cls.from_message(net)
+        return net if isinstance(net, cls) else cls.from_file(net)  # type: ignore[arg-type]
+
+    @classmethod
     def from_file(cls, path: StrPath) -> Self:
         param = schema.NetParameter()
         return cls.from_message(param, read_prototxt(path, param))

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 
 from caffe_on_torch.errors import DefinitionError
-from caffe_on_torch.proto import schema
+from caffe_on_torch.files import StrPath
+from caffe_on_torch.proto import schema, snapshots
 from caffe_on_torch.proto.schema import Message
-from caffe_on_torch.proto.stored import Shape, StoredLayer
+from caffe_on_torch.proto.stored import Shape
 
 # Enough to make the layers; a net takes any size when it is called.
 ASSUMED = (1, 3, 224, 224)
@@ -26,15 +27,20 @@ def without_shapes(net: Message) -> list[str]:
     return names
 
 
-def shape_from_weights(net: Message, name: str, stored: list[StoredLayer]) -> Shape:
+def guess_shape(net: Message, name: str, path: StrPath | None) -> Shape:
     """The assumed shape, with the channels that the first weights applied to an input need."""
+    stored = [] if path is None else snapshots.read_weights(path)
     weights = {layer.name: layer.blobs[0] for layer in stored if layer.blobs}
     reached = {name}
     for layer in net.layer:
         if reached.intersection(layer.bottom):
             reached.update(layer.top)
             blob = weights.get(layer.name)
-            if blob and layer.type.endswith("Convolution") and blob.data.ndim == 4:
+            if (
+                blob
+                and layer.type in ("Convolution", "DepthwiseConvolution")
+                and blob.data.ndim == 4
+            ):
                 return (1, blob.data.shape[1] * layer.convolution_param.group, *ASSUMED[2:])
             if blob and layer.type == "InnerProduct" and blob.data.ndim >= 2:
                 return (1, blob.data.shape[-2 if layer.inner_product_param.transpose else -1])

@@ -183,6 +183,19 @@ def format_prototxt(message: Message) -> str:
     return "".join(f"{line}\n" for line in _format_fields(message))
 
 
+def block_text(layer: Message, name: str) -> str:
+    """What is between the brackets of a layer's `*_param` block; nothing if it is absent."""
+    found = [format_prototxt(value) for field, value in layer.ListFields() if field.name == name]
+    for own in layer.own_param:
+        for part in freeform.fields(own.text) if own.name == name else ():
+            if not all(map(freeform.is_block, part.values)):
+                raise DefinitionError("it must be a block, in brackets.")
+            found += [value[1:-1] for value in part.values]
+    if len(found) > 1:
+        raise DefinitionError("the layer has several such blocks. Keep one.")
+    return "".join(found)
+
+
 def write_prototxt(path: StrPath, message: Message) -> None:
     with replacing(path, DefinitionError) as scratch:
         scratch.write_bytes(format_prototxt(message).encode())

@@ -1,6 +1,7 @@
 """Learning-rate policies. Each gives the factor on base_lr at an iteration."""
 
 import logging
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -24,11 +25,30 @@ class Schedule:
         for field, policy in (("stepsize", "step"), ("max_iter", "poly")):
             if param.lr_policy == policy and getattr(param, field) <= 0:
                 raise DefinitionError(f"lr_policy {policy!r} needs a positive {field}.")
+        if param.lr_policy == "multifixed" and not 0 < len(param.stagelr) == len(param.stageiter):
+            raise DefinitionError("lr_policy 'multifixed' needs a stagelr for each stageiter.")
+        # For "plateau": the least smoothed loss so far, and when it or the rate last changed.
+        self.least_loss = math.inf
+        self.last_event: int | None = None
+
+    @property
+    def watches_loss(self) -> bool:
+        return self.param.lr_policy == "plateau"
+
+    def observe(self, iteration: int, loss: float) -> None:
+        """Take in the smoothed loss, before `rate`. A resumed run starts a new window."""
+        if loss < self.least_loss or self.last_event is None:
+            self.least_loss, self.last_event = min(self.least_loss, loss), iteration
 
     def rate(self, iteration: int) -> float:
         """Call once for each iteration, in order."""
+        param = self.param
         with np.errstate(all="ignore"):
-            return float(np.float32(self.param.base_lr * self._policy(self, iteration)))
+            if iteration < param.warmup_iter:
+                climb = (param.base_lr - param.warmup_start_lr) * iteration / param.warmup_iter
+                return float(np.float32(param.warmup_start_lr + climb))
+            base = 1 if param.lr_policy == "multifixed" else param.base_lr
+            return float(np.float32(base * self._policy(self, iteration)))
 
 
 @POLICIES.register("fixed")
@@ -72,3 +92,24 @@ def _poly(schedule: Schedule, iteration: int) -> float:
 @POLICIES.register("sigmoid")
 def _sigmoid(schedule: Schedule, iteration: int) -> float:
     return 1 / (1 + np.exp(-schedule.param.gamma * (iteration - schedule.param.stepsize)))
+
+
+@POLICIES.register("plateau")
+def _plateau(schedule: Schedule, iteration: int) -> float:
+    """From PVANet: step down when a window of iterations brings no new least loss."""
+    windows, step, since = (
+        schedule.param.plateau_winsize,
+        schedule.current_step,
+        schedule.last_event,
+    )
+    if step < len(windows) and since is not None and iteration >= since + windows[step]:
+        schedule.current_step, schedule.last_event = step + 1, iteration
+        log.info(f"Plateau Status: Iteration {iteration}, step = {schedule.current_step}")
+    return np.power(schedule.param.gamma, schedule.current_step)
+
+
+@POLICIES.register("multifixed")
+def _multifixed(schedule: Schedule, iteration: int) -> float:
+    """From Intel's Caffe. This gives the rate itself, whatever base_lr is."""
+    stages = zip(schedule.param.stageiter, schedule.param.stagelr, strict=True)
+    return next((rate for last, rate in stages if iteration <= last), schedule.param.stagelr[-1])
