@@ -24,6 +24,9 @@ class RecordStore(Protocol):
     def records(self, after: bytes | None = None) -> Iterator[Record]:
         """(key, value) pairs from the first key, or the one following `after`, to the last."""
 
+    def keys(self) -> list[bytes]:
+        """All keys, in order."""
+
 
 def open_store(path: str, backend: str) -> RecordStore:
     """`backend` is LMDB or LEVELDB, as in `data_param`."""
@@ -96,6 +99,13 @@ class LmdbStore:
     def __reduce__(self) -> tuple[Any, ...]:
         return LmdbStore, (str(self._folder),)
 
+    def keys(self) -> list[bytes]:
+        try:
+            with self._environment.begin() as transaction:
+                return list(transaction.cursor().iternext(values=False))
+        except lmdb.Error as error:
+            raise DataError(f"{self.path}: the database is damaged: {error}.") from None
+
     def records(self, after: bytes | None = None) -> Iterator[Record]:
         try:
             with self._environment.begin() as transaction:
@@ -146,6 +156,9 @@ class LevelDbStore:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LevelDbStore, (str(self._folder),)
+
+    def keys(self) -> list[bytes]:
+        return [key for key, _ in self.records()]
 
     def records(self, after: bytes | None = None) -> Iterator[Record]:
         start = None if after is None else after + b"\0"

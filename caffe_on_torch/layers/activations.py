@@ -154,8 +154,9 @@ class Dropout(Layer):
             raise DefinitionError(f"dropout_ratio is {self.ratio:g}; it must be in [0, 1).")
 
     def forward(self, x: Tensor) -> Tensor:
-        if not self.training:
-            return x
+        return self.drop(x) if self.training else x
+
+    def drop(self, x: Tensor) -> Tensor:
         if not x.is_cpu or torch.compiler.is_compiling():
             return F.dropout(x, self.ratio)
         keep = 1 - self.ratio

@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from caffe_on_torch.blob import WeightBlob, check_shape
-from caffe_on_torch.errors import DefinitionError
+from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.layers.fillers import fill
-from caffe_on_torch.proto import schema
+from caffe_on_torch.proto import freeform, schema
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Shape
+from caffe_on_torch.proto.text import block_text
 from caffe_on_torch.registry import Registry
 from caffe_on_torch.rng import RandomStream
 
@@ -89,6 +91,7 @@ class Layer(nn.Module):
         self.top_count = max(len(spec.top), int(self.is_loss))
         self.place = f"layer {spec.name!r} ({spec.type})"  # for errors
         self._made: list[Tensor] = []
+        self._unread_blocks = {block.name for block in spec.own_param}
         self._blob_names: list[str] = []
         self._borrowed_shapes: dict[str, Shape] = {}
 
@@ -111,6 +114,20 @@ class Layer(nn.Module):
         """Like `differences`, for the bugs that matter only if this layer runs backward."""
         return iter(())
 
+    def read_param(self, block: str, /, **defaults: Any) -> SimpleNamespace:
+        """The fields of a block such as `foo_param { ... }`, which needs no schema.
+
+        Name every field that the block may have. Its default gives its type: bool, int, float,
+        str, a filler, a dict for an inner block, or a list for a repeated field. A type in place
+        of a default makes it required, and `[int]` is a list that is empty by default.
+        """
+        self._unread_blocks.discard(block)
+        with located(block):
+            return freeform.read_options(block_text(self.spec, block), defaults)
+
+    def prepare_to_load(self, shapes: Sequence[Shape]) -> None:
+        """Told the shapes of a file's blobs before they are checked against this layer's."""
+
     def add_blob(self, shape: Shape, filler: Message | None = None, learned: bool = True) -> Tensor:
         """The next blob, in Caffe's order. One that is not `learned` is a buffer to PyTorch."""
         shape, index = check_shape(shape), len(self._made)
@@ -132,6 +149,11 @@ class Layer(nn.Module):
         _check_count("bottom", len(bottoms), self.num_bottoms)
         _check_count("top", self.top_count, self.num_tops)
         self.setup(*bottoms)
+        if self._unread_blocks:
+            raise DefinitionError(
+                f"nothing reads {', '.join(sorted(self._unread_blocks))}. Correct the name, "
+                "remove the block, or call self.read_param for it in the layer's setup."
+            )
         names = {id(t): name for name, t in (*self._parameters.items(), *self._buffers.items())}
         self._blob_names = [names[id(blob)] for blob in self._made]
         for field in ("param", "blobs"):

@@ -12,7 +12,7 @@ from caffe_on_torch.data.image_list import ImageListBatches
 from caffe_on_torch.data.images import check_new_size, opencv
 from caffe_on_torch.data.lists import read_image_list
 from caffe_on_torch.data.prefetch import DEPTH, Prefetcher
-from caffe_on_torch.data.stores import open_store
+from caffe_on_torch.data.stores import RecordStore, open_store
 from caffe_on_torch.data.transformer import (
     Crops,
     Normaliser,
@@ -69,14 +69,17 @@ class Data(TransformedImages):
         param = self.spec.data_param
         batch_size, color = positive(param, "batch_size"), self._forced_color()
         cropper, self.normaliser = make_transformer(self.spec.transform_param, self.training)
-        store = open_store(param.source, schema.enum_name(param, "backend"))
-        source = DatabaseBatches(store, batch_size, cropper, color)
+        source = DatabaseBatches(self.open(), batch_size, cropper, color)
         _, seed, spare = self.draw_words(0)
         # The thread's word is free, so rand_skip moves no other random number.
         skip = spare % param.rand_skip if param.rand_skip else 0
         position, shape = source.start(skip, RandomStream(seed))
         self.shapes = [shape, shape[:1]]
         self.batches = Prefetcher(source, position, param.prefetch)
+
+    def open(self) -> RecordStore:
+        param = self.spec.data_param
+        return open_store(param.source, schema.enum_name(param, "backend"))
 
     def _forced_color(self) -> bool | None:
         param = self.spec.transform_param

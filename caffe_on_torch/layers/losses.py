@@ -79,8 +79,9 @@ class Loss(Layer):
             terms = terms.where(valid, 0)
             if self.normalization == "VALID":
                 return terms.sum() / valid.sum().clamp(min=1)
-        divisor = {"BATCH_SIZE": batch_size, "NONE": 1}.get(self.normalization, terms.numel())
-        return terms.sum() / max(divisor, 1)
+        fixed = self.spec.loss_param.pre_fixed_normalizer
+        divisors = {"BATCH_SIZE": batch_size, "NONE": 1, "PRE_FIXED": fixed}
+        return terms.sum() / max(divisors.get(self.normalization, terms.numel()), 1)
 
 
 def mean_over_batch(terms: Tensor) -> Tensor:
@@ -107,12 +108,16 @@ class SoftmaxWithLoss(Loss):
         check_labels(bottoms[0], bottoms[1], self.axis)
         return [(), bottoms[0]][: self.top_count]
 
-    def forward(self, scores: Tensor, labels: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        indices, valid = class_indices(scores, labels, self.axis, self.ignored)
+    def terms(self, scores: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        """Each position's loss, and the logs of all probabilities."""
         log_probabilities = scores.log_softmax(self.axis)
         terms = -log_probabilities.gather(self.axis, indices)
         # The cap changes the value only: a hopeless item keeps its whole gradient.
-        terms = with_gradient_of(terms, terms.clamp(max=_LARGEST_LOSS))
+        return with_gradient_of(terms, terms.clamp(max=_LARGEST_LOSS)), log_probabilities
+
+    def forward(self, scores: Tensor, labels: Tensor) -> Tensor | tuple[Tensor, ...]:
+        indices, valid = class_indices(scores, labels, self.axis, self.ignored)
+        terms, log_probabilities = self.terms(scores, indices)
         loss = self.normalise(terms, valid, math.prod(scores.shape[: self.axis]))
         return (loss, log_probabilities.exp()) if self.top_count == 2 else loss
 

@@ -86,6 +86,12 @@ class BatchNorm(Layer):
         factor = self.total_weight.reciprocal().nan_to_num(torch.nan, 0, 0)
         return self.mean_sum * factor, self.variance_sum * factor
 
+    def affine(self) -> tuple[Tensor, Tensor]:
+        """With stored statistics, y = factor * x + shift. Gives both, by channel."""
+        mean, variance = self.statistics()
+        factor = torch.rsqrt(variance + self.eps)
+        return factor, -mean * factor
+
     def forward(
         self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:

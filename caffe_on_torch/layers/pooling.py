@@ -104,7 +104,7 @@ class Pooling(Layer):
             per_axis(param, "kernel_size", 2, int(self.is_global)),
             per_axis(param, "stride", 2, 1),
             per_axis(param, "pad", 2, 0),
-            schema.enum_name(param, "round_mode") == "CEIL",
+            schema.enum_name(param, "round_mode") == "CEIL" and param.ceil_mode,
         )
         kernel, stride, pad, _ = self.windows
         if self.is_global and (kernel, stride, pad) != ((1, 1), (1, 1), (0, 0)):
