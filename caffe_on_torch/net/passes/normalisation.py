@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor, nn
 
 from caffe_on_torch.layers.convolution import Convolution
+from caffe_on_torch.layers.forks.mobile import CONVOLUTIONS
+from caffe_on_torch.layers.forks.normalisation import ScaledNorm
 from caffe_on_torch.layers.linear import Scale
 from caffe_on_torch.layers.normalisation import BatchNorm
 from caffe_on_torch.net.graph import Graph, Node
@@ -17,7 +18,7 @@ class Normalised:
     """A BatchNorm, with the Convolution before it and the Scale after it where they exist."""
 
     convolution: Convolution | None
-    norm: BatchNorm
+    norm: BatchNorm | ScaledNorm
     scale: Scale | None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -26,9 +27,9 @@ class Normalised:
             if not self.norm.uses_batch and convolution.weight.numel() < self._top_size(x):
                 return convolution.convolve(x, *self.folded())
             x = convolution.convolve(x, convolution.weight, convolution.bias)
-        if self.scale:
+        if self.scale and isinstance(self.norm, BatchNorm):
             return self.norm.forward(x, self.scale.weight, self.scale.bias)
-        return self.norm.forward(x)
+        return self.norm.forward(x)  # type: ignore[return-value]
 
     def _top_size(self, x: Tensor) -> int:
         assert self.convolution
@@ -40,12 +41,11 @@ class Normalised:
     def folded(self) -> tuple[Tensor, Tensor]:
         """The weight and bias with which the convolution alone does the work of all three."""
         assert self.convolution
-        mean, variance = self.norm.statistics()
+        factor, shift = self.norm.affine()
         weight, bias = self.convolution.weight, self.convolution.bias
-        factor = torch.rsqrt(variance + self.norm.eps)
+        bias = shift if bias is None else factor * bias + shift
         if self.scale and self.scale.weight is not None:
-            factor = factor * self.scale.weight
-        bias = factor * (-mean if bias is None else bias - mean)
+            factor, bias = factor * self.scale.weight, bias * self.scale.weight
         if self.scale and self.scale.bias is not None:
             bias = bias + self.scale.bias
         return weight * factor.view(-1, *[1] * (weight.ndim - 1)), bias
@@ -56,14 +56,15 @@ def _chains(graph: Graph) -> Iterator[tuple[list[int], Normalised]]:
     readers = graph.sole_readers()
     producers = {node.tops[0]: i for i, node in enumerate(graph.nodes) if len(node.tops) == 1}
     for index, node in enumerate(graph.nodes):
-        if type(norm := node.layer) is not BatchNorm:
+        norm = node.layer
+        if not (type(norm) is BatchNorm or (isinstance(norm, ScaledNorm) and len(node.tops) == 1)):
             continue
         indices, convolution, scale = [index], None, None
         if node.bottoms[0] in readers and (before := producers.get(node.bottoms[0])) is not None:
             layer = graph.nodes[before].layer
-            if type(layer) is Convolution and layer.axis == 1:
+            if isinstance(layer, Convolution) and type(layer) in CONVOLUTIONS and layer.axis == 1:
                 indices, convolution = [before, index], layer
-        if (after := readers.get(node.tops[0])) is not None:
+        if type(norm) is BatchNorm and (after := readers.get(node.tops[0])) is not None:
             layer = graph.nodes[after].layer
             by_channel = type(layer) is Scale and layer.axis == 1 and layer.weight is not None
             if by_channel and layer.weight.shape == (norm.channels,):  # type: ignore[union-attr]

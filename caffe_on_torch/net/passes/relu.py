@@ -5,14 +5,23 @@ from functools import partial
 
 from caffe_on_torch.layers.activations import ReLU
 from caffe_on_torch.layers.arithmetic import Eltwise
-from caffe_on_torch.layers.convolution import Convolution
+from caffe_on_torch.layers.forks.mobile import CONVOLUTIONS, Axpy
+from caffe_on_torch.layers.forks.normalisation import BN, MovingBN, NVCaffeBatchNorm
 from caffe_on_torch.layers.linear import InnerProduct, Scale
 from caffe_on_torch.layers.normalisation import BatchNorm
 from caffe_on_torch.layers.pooling import Pooling
 from caffe_on_torch.net.graph import Graph, Node
 
 # Their top is new memory that their own backward pass does not read.
-_DISPOSABLE_TOPS = (Convolution, InnerProduct, BatchNorm, Scale, Eltwise, Pooling)
+_DISPOSABLE_TOPS: tuple[type, ...] = (
+    *CONVOLUTIONS,
+    InnerProduct,
+    BatchNorm,
+    Scale,
+    Eltwise,
+    Pooling,
+)
+_DISPOSABLE_TOPS += (BN, MovingBN, NVCaffeBatchNorm, Axpy)
 
 
 def pool_before_relu(graph: Graph) -> Graph:
