@@ -7,6 +7,7 @@ from caffe_on_torch.blob import Blob
 from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.layers import LAYERS, Layer
+from caffe_on_torch.layers.forks.variants import layer_class
 from caffe_on_torch.net.backward import plan_backward
 from caffe_on_torch.net.differences import Differences
 from caffe_on_torch.net.entries import Entry, filter_layers, insert_splits
@@ -14,7 +15,7 @@ from caffe_on_torch.net.graph import Graph
 from caffe_on_torch.net.net import Net
 from caffe_on_torch.net.params import ParamTable
 from caffe_on_torch.net.wiring import Wiring
-from caffe_on_torch.proto import schema
+from caffe_on_torch.proto import forks, schema
 from caffe_on_torch.proto.definitions import NetDefinition
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.text import format_prototxt
@@ -27,11 +28,7 @@ class NetBuilder:
     """Builds nets from one definition: a prototxt's path, or a NetParameter."""
 
     def __init__(self, definition: StrPath | NetDefinition | Message) -> None:
-        if hasattr(definition, "SerializeToString"):
-            definition = NetDefinition.from_message(definition)
-        elif not isinstance(definition, NetDefinition):
-            definition = NetDefinition.from_file(definition)
-        self.definition: NetDefinition = definition
+        self.definition = NetDefinition.of(definition).with_input_shapes({})
 
     @classmethod
     def from_text(cls, prototxt: str) -> "NetBuilder":
@@ -81,9 +78,7 @@ class NetBuilder:
             )
         _log_definition(param, state, entries)
         # Before any layer opens its data, so that a net that cannot run says so first.
-        for entry in entries:
-            with located(entry.place):
-                LAYERS.find(entry.spec.type)
+        forks.check_types(((entry.spec, entry.place) for entry in entries), LAYERS)
 
         wiring, params, layers = Wiring(), ParamTable(param.force_backward), []
         for entry in insert_splits(entries):
@@ -102,7 +97,7 @@ class NetBuilder:
         log.info(f"Creating Layer {spec.name}")
         has_own_phase = spec.HasField("phase")
         spec.phase = spec.phase if has_own_phase else phase
-        layer = LAYERS[spec.type](spec, stream)
+        layer = layer_class(spec)(spec, stream)
         layer.place, layer.phase_is_fixed = entry.place, has_own_phase
         for field, given, wanted, kind in (
             ("propagate_down", spec.propagate_down, len(spec.bottom), "bottom"),

@@ -1,14 +1,17 @@
 """The short ways in: `load` and `read_weights`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
+from caffe_on_torch.errors import located
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.net.builder import NetBuilder
 from caffe_on_torch.net.net import Net
-from caffe_on_torch.proto import snapshots
+from caffe_on_torch.proto import inputs, snapshots
+from caffe_on_torch.proto.definitions import NetDefinition
 
 
 def load(
@@ -20,15 +23,26 @@ def load(
     stages: Iterable[str] = (),
     outputs: Iterable[str] | None = None,
     strict: bool = True,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Net:
     """A Caffe net as an nn.Module, with the weights of a file or else of its fillers.
 
     `outputs` names the blobs to return, and the layers that they do not need are not run. With
-    `strict`, a layer that the file has no weights for is an error.
+    `strict`, a layer that the file has no weights for is an error. `input_shapes` overrides the
+    prototxt's; an input without one is taken for an image with the channels the weights need.
     """
-    net = NetBuilder(prototxt).build(phase, level, stages, outputs=outputs)
-    if weights is not None:
-        net.load_weights(weights, strict=strict)
+    definition, given = NetDefinition.of(prototxt), dict(input_shapes or {})
+    guessed = {
+        name: inputs.guess_shape(definition.param, name, weights)
+        for name in definition.shapeless
+        if name not in given
+    }
+    note = f"with the guess input_shapes={guessed}, as the prototxt gives none"
+    with located(note) if guessed else nullcontext():
+        builder = NetBuilder(definition.with_input_shapes(guessed | given))
+        net = builder.build(phase, level, stages, outputs=outputs)
+        if weights is not None:
+            net.load_weights(weights, strict=strict)
     return net
 
 

@@ -98,6 +98,7 @@ def _match_file(
 def _match_layer(
     layer: Layer, stored: StoredLayer, filled: set[int]
 ) -> Iterator[tuple[Tensor, StoredBlob]]:
+    layer.prepare_to_load([blob.data.shape for blob in stored.blobs if blob is not None])
     for index, (target, blob) in enumerate(zip_longest(layer.blobs, stored.blobs)):
         # HDF5 leaves out a blob that is shared with an earlier layer.
         if target is None or (blob is None and id(layer.storage(index)) not in filled):
