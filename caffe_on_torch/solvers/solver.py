@@ -228,6 +228,8 @@ class Solver:
 
     def _apply_update(self) -> None:
         display = self._due(self.param.display)
+        if self.schedule.watches_loss:
+            self.schedule.observe(self.iter, self.loss or 0)
         rate = self.schedule.rate(self.iter)
         if display:
             log.info(f"Iteration {self.iter}, lr = {rate:g}")
