@@ -8,6 +8,8 @@ import click
 
 from caffe_on_torch.errors import did_you_mean
 
+from . import plugins
+
 _EFFECT = click.Choice(["stop", "snapshot", "none"])
 
 # Caffe's own. Every command accepts all of them, and shows those that it uses.
@@ -79,7 +81,7 @@ def options(*used: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command all of the flags, and pass it those in `used`, and the log's."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        command = tool_options()(command)
+        command = plugins.option(tool_options()(command))
         for name in reversed([*used, *(name for name in CAFFE_FLAGS if name not in used)]):
             settings: dict[str, Any] = CAFFE_FLAGS[name] | {"show_default": True}
             if name not in used:
@@ -110,7 +112,7 @@ def respell(arguments: Sequence[str]) -> list[str]:
             elif name.removeprefix("no") in _BOOLEANS:
                 flags.append(_boolean(name, value) if equals else f"--{name}")
             elif name.removeprefix("no") not in _IDLE_BOOLEANS:
-                if name not in (*CAFFE_FLAGS, *TOOL_FLAGS, *LOG_FLAGS, *_IDLE_VALUES):
+                if name not in (*CAFFE_FLAGS, *TOOL_FLAGS, *LOG_FLAGS, *_IDLE_VALUES, "plugin"):
                     advice = did_you_mean(name, CAFFE_FLAGS | TOOL_FLAGS | LOG_FLAGS)
                     raise click.UsageError(f"unknown flag {argument!r}.{advice}")
                 given = value if equals else _value_of(argument, rest)
