@@ -46,11 +46,10 @@ def real_caffe(item):
 def ours(item):
     """A whole call of a net of one layer, fixed costs included, with the settings of `cot`."""
     import torch
-    from caffe_on_torch.cli import process
 
-    from caffe_on_torch import NetBuilder
+    from caffe_on_torch import NetBuilder, allocator
 
-    process.tune()
+    allocator.keep_freed_memory()
     sources = [cases.source(f"x{index}", bottom) for index, bottom in enumerate(item.bottoms)]
     net = NetBuilder.from_text("".join(sources) + cases.tested(item)).build("TRAIN")
     inputs = [

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from caffe_on_torch import glog
+from caffe_on_torch import allocator, glog
 
 from . import flags
 from .progress import progress_bar
@@ -104,9 +104,7 @@ def extract_features(
     from caffe_on_torch.devices import choose_device
     from caffe_on_torch.net import features, load
 
-    from . import process
-
-    process.tune()
+    allocator.keep_freed_memory()
     device = choose_device(f"cuda:{device_id}" if mode == "GPU" else None)
     net = load(model, weights, outputs=names).to(device)
     targets = list(zip(names, paths, strict=True))

@@ -51,7 +51,7 @@ class Cropper:
     random_position: bool
     mean_shape: Shape | None
     mean_values: int
-    memory: Recycler = field(default_factory=Recycler)
+    memory: Recycler = field(default_factory=Recycler, kw_only=True)
 
     @property
     def is_random(self) -> bool:

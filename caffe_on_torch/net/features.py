@@ -8,12 +8,12 @@ from contextlib import ExitStack
 
 import torch
 
+from caffe_on_torch.blob import to_array
 from caffe_on_torch.data.datum import encode_datum
 from caffe_on_torch.data.writers import new_database
 from caffe_on_torch.devices import working_on
 from caffe_on_torch.errors import DataError
 from caffe_on_torch.net.net import Net
-from caffe_on_torch.net.weights import to_array
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from caffe_on_torch.data.images import check_new_size
 from caffe_on_torch.data.prefetch import DEPTH, Prefetcher
 from caffe_on_torch.data.shuffling import ShuffledStore
 from caffe_on_torch.data.stores import RecordStore
-from caffe_on_torch.data.transformer import Crops, make_transformer
+from caffe_on_torch.data.transformer import make_transformer
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers.base import register_layer
 from caffe_on_torch.layers.data import positive
@@ -59,4 +59,4 @@ class DenseImageData(TransformedImages):
         (pixels, windows), _ = next(self.batches)
         images, labels = map(np.ascontiguousarray, np.split(pixels, [-1], axis=1))
         self.checker.shape(images.shape[1:])
-        return [self.normaliser(Crops(images, windows)), self.as_top(labels)]
+        return [self.normaliser(images, windows), self.as_top(labels)]
