@@ -51,6 +51,11 @@ class Bench:
         command = (sys.executable, "-m", "benchmarks.torch_side", job, self.seconds, self.device)
         return float(self.run(*command).stdout)
 
+    def pycaffe(self, job):
+        """The script that times real Caffe, under our `import caffe`."""
+        command = (sys.executable, HERE / "pycaffe_side.py", job, self.seconds, self.device)
+        return float(self.run(*command).stdout)
+
     def cot_train(self, estimate):
         """The median time of an iteration of the real command, from the times in its log."""
         display = max(1, int(self.seconds * 1000 / 9 / estimate))
@@ -72,6 +77,7 @@ def time_training(bench):
     times = {"Caffe": bench.caffe("training")} if bench.reference else {}
     times["Plain port"] = bench.torch("plain_training")
     times["Solver.step"] = bench.torch("library_training")
+    times["import caffe"] = bench.pycaffe("training")
     times["cot train"] = bench.cot_train(times["Solver.step"])
     return times
 
@@ -79,6 +85,7 @@ def time_training(bench):
 def time_inference(bench):
     times = {"Caffe": bench.caffe("inference")} if bench.reference else {}
     times["Plain port"] = bench.torch("plain_inference")
+    times["import caffe"] = bench.pycaffe("inference")
     times["load()"] = bench.torch("library_inference")
     times["freeze()"] = bench.torch("frozen_inference")
     return times
