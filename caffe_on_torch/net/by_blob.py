@@ -262,6 +262,9 @@ class BlobRunner:
                 diff = torch.zeros_like(bottom) if bottom.grad is None else bottom.grad
                 bottom.grad, weight = None, self.net.graph.loss_weights.get(value)
                 self.blob_of[value].diff = diff + weight if weight else diff
+        if layer.in_place and 0 in node.blocked:
+            # The blob still holds the top's diff, which must go no further.
+            self.blob_of[node.bottoms[0]].diff = torch.zeros_like(bottoms[0])
 
     def _tape(self, index: int) -> tuple[list[Tensor], Sequence[Tensor]]:
         layer = self.layers[index]
