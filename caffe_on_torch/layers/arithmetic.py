@@ -90,10 +90,13 @@ class Power(Layer):
     def setup(self, *bottoms: Shape) -> None:
         param = self.spec.power_param
         self.power, self.scale, self.shift = param.power, param.scale, param.shift
-        self.caffe_buffers = Buffers(works_in_place=True)
-        if self.scale and self.power not in (0, 1):
-            reads: Reads = ("bottom",) if self.power == 2 else ("bottom", "top")
-            self.caffe_buffers = Buffers(works_in_place=True, backward_reads=reads)
+        varies = bool(self.scale and self.power)
+        reads: Reads = ("bottom",) if self.power == 2 else ("bottom", "top")
+        self.caffe_buffers = Buffers(
+            works_in_place=True,
+            spoils_diff_in_place=varies,
+            backward_reads=reads if varies and self.power != 1 else (),
+        )
 
     def gradient_differences(self, *bottoms: Shape) -> Iterator[str]:
         if self.scale and self.power > 1 and self.power != 2:

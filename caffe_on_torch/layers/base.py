@@ -48,6 +48,8 @@ class Buffers:
     aliases: bool = False
     # With top == bottom, Caffe's forward pass still gives the right values.
     works_in_place: bool = False
+    # With top == bottom, Caffe's backward pass overwrites the diff before it has read it.
+    spoils_diff_in_place: bool = False
     # What Caffe's backward pass reads, and so gets wrong once it is overwritten.
     backward_reads: Reads = ()
     # Running in place leaves the sign of every value whose gradient matters.

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from caffe_on_torch.errors import DefinitionError
-from caffe_on_torch.layers.base import Buffers, Layer, Reads, register_layer
+from caffe_on_torch.layers.base import Buffers, Layer, register_layer
 from caffe_on_torch.layers.gradients import with_gradient_of
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.stored import Shape
@@ -121,11 +121,10 @@ class MVN(Layer):
         param = self.spec.mvn_param
         self.eps, self.normalize_variance = param.eps, param.normalize_variance
         self.first_axis = 1 if param.across_channels else 2
-        # In place, Caffe's backward pass also overwrites the diff that it goes on to read.
-        reads: Reads = ("bottom", "top") if self.in_place else ("top",)
         self.caffe_buffers = Buffers(
             works_in_place=True,
-            backward_reads=reads if self.normalize_variance else (),
+            spoils_diff_in_place=self.normalize_variance,
+            backward_reads=("top",) if self.normalize_variance else (),
             writes_diff="in backward",
         )
 

@@ -55,7 +55,12 @@ class Differences:
             return
         if buffers.shares_diff and not node.bottoms and writers[node.tops[0]]:
             yield "Caffe lets an in-place layer overwrite this blob. Here it stays intact."
-        for what in buffers.backward_reads if layer in self._plan else ():
+        if layer not in self._plan:
+            return
+        if buffers.spoils_diff_in_place and layer.in_place:
+            yield f"in place, Caffe overwrites the diff before it reads it. {_TRUE_GRADIENT}"
+            return
+        for what in buffers.backward_reads:
             values = node.tops if what == "top" else node.bottoms
             if what == "bottom" and buffers.copies_bottom and layer.in_place:
                 values = values[1:]

@@ -10,6 +10,7 @@ INPUTS = parity.as_arrays({"x": (2, 3), "label": [0, 2]})
 START = parity.input_layer(INPUTS)
 A = linear("x", "a")
 P = layer("Parameter", "", "a", "parameter_param { shape { dim: [2, 3] } }")
+HALVES = A + layer("Slice", "a", "b c", "slice_param { axis: 0 }")
 STOP = "propagate_down: false"
 
 
@@ -62,7 +63,17 @@ CASES = {
         + layer("Reshape", "a", "b", "reshape_param { shape { dim: [1, 1, 2, 3] } }")
         + layer("MVN", "b", "n")
         + layer("Exp", "n", "c", "loss_weight: 1"),
-        "an in-place MVN overwrites",
+        "overwrites the diff before it reads it",
+    ),
+    "in_place_linear_power": (
+        A + layer("Power", "a", "a", "power_param { shift: 2 }") + squares("a"),
+        A + layer("Power", "a", "b", "power_param { shift: 2 }") + squares("b"),
+        "overwrites the diff before it reads it",
+    ),
+    "blocked_in_place": (
+        HALVES + layer("TanH", "b", "b", STOP) + squares("b") + squares("c"),
+        HALVES + layer("TanH", "b", "d", STOP) + squares("d") + squares("c"),
+        "Caffe writes to its diff",
     ),
     "blocked_softmax": leak(
         layer("Softmax", "a", "b", STOP) + squares("b"),
