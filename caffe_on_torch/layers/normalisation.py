@@ -43,6 +43,18 @@ class LRN(Layer):
         return x * (self.k + self.alpha * mean).pow(-self.beta)
 
 
+def safe_layout(x: Tensor) -> Tensor:
+    """`x` in a layout for which the backward pass of torch.batch_norm is right on the CPU.
+
+    An axis of size 1 can have any stride, and torch then takes a channels_last bottom or diff for
+    a contiguous one. It makes no such mistake when the bottom is plainly channels_last.
+    """
+    at_risk = x.is_cpu and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if at_risk and x.ndim in (4, 5) and 1 in x.shape:
+        return x.to(memory_format=torch.channels_last if x.ndim == 4 else torch.channels_last_3d)
+    return x
+
+
 @register_layer("BatchNorm")
 class BatchNorm(Layer):
     """y = (x - mean) / sqrt(variance + eps) over axis 1, with no learned scale or shift.
@@ -96,6 +108,7 @@ class BatchNorm(Layer):
         self, x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
     ) -> Tensor:
         """`weight` and `bias` let a following Scale layer run in the same kernel."""
+        x = safe_layout(x)
         if not self.uses_batch:
             return torch.batch_norm(x, weight, bias, *self.statistics(), False, 0, self.eps, True)
         mean, variance = self.mean_sum.new_zeros(2, self.channels)

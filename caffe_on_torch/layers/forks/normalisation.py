@@ -12,6 +12,7 @@ from caffe_on_torch.layers.fillers import constant
 from caffe_on_torch.layers.forks.checks import check_channels
 from caffe_on_torch.layers.forks.variants import has_any, variant_of
 from caffe_on_torch.layers.gradients import with_gradient_of
+from caffe_on_torch.layers.normalisation import safe_layout
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Shape
@@ -111,7 +112,9 @@ class ScaledNorm(Layer):
         mean, variance = self.blobs[0].new_zeros(2, self.channels)
         if (count := math.prod(x.shape) // self.channels) > 1:
             # With momentum 1 these become the batch's mean and unbiased variance.
-            y = torch.batch_norm(x, weight, bias, mean, variance, True, 1, self.eps, True)
+            y = torch.batch_norm(
+                safe_layout(x), weight, bias, mean, variance, True, 1, self.eps, True
+            )
         else:
             y = torch.batch_norm(x - x, weight, bias, mean, variance, False, 0, self.eps, True)
             mean = x.detach().flatten()
