@@ -1,6 +1,7 @@
 """Turning a list of image files into a database."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -64,7 +65,7 @@ class ImageSet:
                     f"{self.root}{image.name}: the image has shape {list(result.shape)}, but the "
                     f"first has {list(first)}. Set resize_height and resize_width."
                 )
-            key = f"{index:08}_{image.name}".encode(errors="surrogateescape")
+            key = os.fsencode(f"{index:08}_{image.name}")
             yield key[:_LONGEST_KEY], result.value
         if not first:
             raise DataError(

@@ -1,5 +1,7 @@
 """The text files that name a data set's files."""
 
+import codecs
+import os
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -16,13 +18,15 @@ class ListedImage(NamedTuple):
 def read_lines(path: StrPath) -> list[tuple[int, str]]:
     """The lines that are not blank, trimmed, with their numbers."""
     with reading(path, DataError) as file:
-        text = file.read_text(encoding="utf-8-sig", errors="surrogateescape")
-    if "\0" in text:
+        content = file.read_bytes().removeprefix(codecs.BOM_UTF8)
+    if b"\0" in content:
         raise DataError(
             f"{path}: this is a binary or UTF-16 file, where a list of files was expected. "
             "Give a text file, saved as UTF-8."
         )
-    lines = [(n, line) for n, line in enumerate(map(str.strip, text.split("\n")), 1) if line]
+    # Decoded as file names are, so that the bytes that Caffe would open are opened in any locale.
+    texts = (os.fsdecode(line).strip() for line in content.splitlines())
+    lines = [(number, text) for number, text in enumerate(texts, 1) if text]
     if not lines:
         raise DataError(f"{path}: the list is empty. Name at least one file in it.")
     return lines

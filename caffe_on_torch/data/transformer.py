@@ -110,8 +110,22 @@ class Cropper:
             pixels, images, windows.T.tolist(), strict=True
         ):
             crop = image[:, top : top + height, left : left + width]
-            out[...] = crop[:, :, ::-1] if mirrored else crop
+            if mirrored:
+                _copy_mirrored(out, crop)
+            else:
+                out[...] = crop
         return Crops(pixels, windows)
+
+
+def _copy_mirrored(out: Image, image: Image) -> None:
+    width = image.shape[2]
+    if width < 64 or not image.strides[2] == image.itemsize == out.itemsize == 1:
+        out[...] = image[:, :, ::-1]
+        return
+    # Eight bytes at a time: words in reverse order, each with its bytes swapped.
+    whole = width - width % 8
+    out[:, :, :whole].view("<u8")[...] = image[:, :, width - whole :].view(">u8")[:, :, ::-1]
+    out[:, :, whole:] = image[:, :, : width - whole][:, :, ::-1]
 
 
 class Normaliser(nn.Module):

@@ -320,3 +320,14 @@ def test_a_terminal_shows_a_progress_bar():
     os.close(ours)
     assert process.returncode == 0
     assert b"Converting" in shown and b"1/4" in shown
+
+
+def test_names_are_bytes_in_any_locale():
+    write_pictures(SHAPES[:2])
+    names = ["é.png".encode(), "é.png".encode("latin-1")]
+    for old, new in zip(sorted(os.listdir(b"pictures")), names, strict=True):
+        os.rename(b"pictures/" + old, b"pictures/" + new)
+    Path("list.txt").write_bytes(b"".join(name + b" 1\n" for name in names))
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    subprocess.run([*COT, *f"{CONVERT} db".split()], env=os.environ | ascii_only, check=True)
+    assert [key[9:] for key, _ in records("db")] == names

@@ -207,7 +207,7 @@ def test_bad_encoded_record_is_named(content, message):
         build(data_layer())()
 
 
-@pytest.mark.parametrize("side", [80, 200], ids=["several_at_a_time", "one_at_a_time"])
+@pytest.mark.parametrize("side", [80, 203], ids=["several_at_a_time", "one_at_a_time"])
 def test_large_batches_equal_caffes_while_all_are_held(side, live_caffe, device):
     make_lmdb("db", images(9, (3, side + 4, side + 9)))
     write_mean((3, side + 4, side + 9))
