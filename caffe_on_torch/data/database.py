@@ -39,7 +39,7 @@ class DatabaseBatches:
         )
 
     def batches(self, position: Position) -> Iterator[tuple[tuple[Crops, Floats], Position]]:
-        records = cycle(self.store, position.last_key)
+        records = cycle(self.store, position.last_key, views=True)  # the cropper copies
         stream = RandomStream(0)
         stream.state = random_state = position.random_state
         while True:

@@ -17,7 +17,7 @@ from caffe_on_torch.proto.stored import Shape
 # Channels, height, width; uint8 or float32.
 Image: TypeAlias = NDArray[Any]
 # A key and a value.
-Record: TypeAlias = tuple[bytes, bytes]
+Record: TypeAlias = tuple[bytes, wire.Chunk]
 
 _parse = schema.Datum.FromString
 _PIXELS = schema.Datum.DESCRIPTOR.fields_by_name["data"].number
@@ -49,15 +49,15 @@ def _label(after: bytes) -> int:
     return _parse(after).label
 
 
-def decode_datum(value: bytes, color: bool | None = None) -> tuple[Image, int]:
-    """`color` forces an encoded image to three channels, or to one."""
+def decode_datum(value: wire.Chunk, color: bool | None = None) -> tuple[Image, int]:
+    """The image may be a view of `value`. `color` forces an encoded one to 3 channels, or to 1."""
     value, floats = _take_floats(value)
     try:
         if (before := _BEFORE_PIXELS.match(value)) and (layout := _raw_layout(*before.group(0, 1))):
             shape, end = layout
             if end <= len(value) and (after := _AFTER_PIXELS.fullmatch(value, end)):
                 return np.ndarray(shape, np.uint8, value, before.end()), _label(after[0])
-        datum = _parse(value)
+        datum = _parse(bytes(value))
     except DecodeError:
         raise DataError("the record is not a Datum. Check how the database was made.") from None
     if datum.encoded:
@@ -75,7 +75,7 @@ def decode_datum(value: bytes, color: bool | None = None) -> tuple[Image, int]:
     return values[: channels * height * width].reshape(shape), datum.label
 
 
-def _take_floats(value: bytes) -> tuple[bytes, Image | None]:
+def _take_floats(value: wire.Chunk) -> tuple[wire.Chunk, Image | None]:
     """The rest of a record, and a view of its floats, which protobuf is slow to hand over."""
     if header := _BEFORE_FLOATS.match(value):
         count, extra = divmod(len(value) - header.end(), _TAGGED_FLOAT.itemsize)

@@ -21,7 +21,9 @@ def compute_image_mean(database: str, backend: str, output: StrPath | None = Non
     decode = partial(decode_record, store, None)
     log.info("Starting iteration")
     total, count = None, 0
-    images = parallel_stream(lambda r: (r[0], decode(r)[0]), store.records(), lambda r: r[1].nbytes)
+    images = parallel_stream(
+        lambda r: (r[0], decode(r)[0]), store.records(views=True), lambda r: r[1].nbytes
+    )
     for count, (key, image) in enumerate(images, 1):
         if total is None:
             total = np.zeros(image.shape, np.float32)

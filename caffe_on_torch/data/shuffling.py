@@ -21,13 +21,14 @@ class ShuffledStore:
     def keys(self) -> list[bytes]:
         return self._keys
 
-    def records(self, after: bytes | None = None) -> Iterator[Record]:
+    def records(self, after: bytes | None = None, views: bool = False) -> Iterator[Record]:
         if not self._keys:
             return
         done = 0 if after is None else int(after.rpartition(_MARK)[2])
         for epoch in itertools.count(done // len(self._keys)):
             order = np.random.RandomState([self._seed, epoch]).permutation(len(self._keys))
             for index in order[done % len(order) :]:
-                key, value = next(self._store.records(self._keys[index - 1] if index else None))
+                previous = self._keys[index - 1] if index else None
+                key, value = next(self._store.records(previous, views))
                 done += 1
                 yield b"%b%b%d" % (key, _MARK, done), value

@@ -21,8 +21,11 @@ from caffe_on_torch.files import StrPath, working_directory_hint
 class RecordStore(Protocol):
     path: str
 
-    def records(self, after: bytes | None = None) -> Iterator[Record]:
-        """(key, value) pairs from the first key, or the one following `after`, to the last."""
+    def records(self, after: bytes | None = None, views: bool = False) -> Iterator[Record]:
+        """(key, value) pairs from the first key, or the one following `after`, to the last.
+
+        With `views`, a value may be mapped memory, which lasts only as long as the store.
+        """
 
     def keys(self) -> list[bytes]:
         """All keys, in order."""
@@ -50,13 +53,13 @@ def decode_record(store: RecordStore, color: bool | None, record: Record) -> tup
         raise
 
 
-def cycle(store: RecordStore, after: bytes | None = None) -> Iterator[Record]:
+def cycle(store: RecordStore, after: bytes | None = None, views: bool = False) -> Iterator[Record]:
     """The store's records without end: Caffe has no epochs."""
     if after is not None:
-        yield from store.records(after)
+        yield from store.records(after, views)
     while True:
         record = None
-        for record in store.records():
+        for record in store.records(views=views):
             yield record
         if record is None:
             raise DataError(f"{store.path}: the database has no records. Create it again.")
@@ -106,12 +109,13 @@ class LmdbStore:
         except lmdb.Error as error:
             raise DataError(f"{self.path}: the database is damaged: {error}.") from None
 
-    def records(self, after: bytes | None = None) -> Iterator[Record]:
+    def records(self, after: bytes | None = None, views: bool = False) -> Iterator[Record]:
         try:
-            with self._environment.begin() as transaction:
+            with self._environment.begin(buffers=views) as transaction:
                 cursor = transaction.cursor()
                 if cursor.first() if after is None else cursor.set_range(after + b"\0"):
-                    yield from cursor
+                    for key, value in cursor:
+                        yield bytes(key), value
         except lmdb.Error as error:
             raise DataError(f"{self.path}: the database is damaged: {error}.") from None
 
@@ -160,7 +164,7 @@ class LevelDbStore:
     def keys(self) -> list[bytes]:
         return [key for key, _ in self.records()]
 
-    def records(self, after: bytes | None = None) -> Iterator[Record]:
+    def records(self, after: bytes | None = None, views: bool = False) -> Iterator[Record]:
         start = None if after is None else after + b"\0"
         try:
             yield from self._database.iterator(start=start, verify_checksums=True, fill_cache=False)

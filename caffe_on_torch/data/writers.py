@@ -15,11 +15,12 @@ from caffe_on_torch.data.datum import Record
 from caffe_on_torch.errors import DataError
 from caffe_on_torch.extras import require
 from caffe_on_torch.files import StrPath, working_directory_hint
+from caffe_on_torch.proto.wire import Chunk
 
 log = logging.getLogger(__name__)
 
 Commit: TypeAlias = Callable[[list[Record]], None]
-Put: TypeAlias = Callable[[bytes, bytes], None]
+Put: TypeAlias = Callable[[bytes, Chunk], None]
 
 TRANSACTION_BYTES = 2**25
 _RECORD_OVERHEAD = 200  # of the Python objects that wait for a commit
@@ -80,7 +81,7 @@ def _buffered(folder: Path, backend: str) -> Iterator[Put]:
     waiting: list[Record] = []
     size = 0
 
-    def put(key: bytes, value: bytes) -> None:
+    def put(key: bytes, value: Chunk) -> None:
         nonlocal size
         waiting.append((key, value))
         size += len(value) + _RECORD_OVERHEAD
