@@ -35,7 +35,7 @@ def run(capsys, monkeypatch):
     """Run a command line in this process. Gives its log, or with `fails` all of its stderr."""
     log = logging.getLogger("caffe_on_torch")
     monkeypatch.setattr(log, "handlers", [])
-    monkeypatch.setattr("caffe_on_torch.cli.process.tune", lambda: None)
+    monkeypatch.setattr("caffe_on_torch.allocator.keep_freed_memory", lambda: None)
     level = log.level
 
     def run(line, fails=False):
