@@ -91,6 +91,7 @@ class Layer(nn.Module):
         self.training = spec.phase == schema.TRAIN
         self.phase_is_fixed = False
         self.top_count = max(len(spec.top), int(self.is_loss))
+        self.params_written = len(spec.param)  # `setup` may add more
         self.place = f"layer {spec.name!r} ({spec.type})"  # for errors
         self._made: list[Tensor] = []
         self._unread_blocks = {block.name for block in spec.own_param}

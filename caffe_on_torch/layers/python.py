@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -35,6 +35,7 @@ class UserLayer:
 
     type = "Python"
     param_str: str
+    param_str_: str  # its name in Faster R-CNN's Caffe
     phase: int
     blobs: BlobVec
 
@@ -94,7 +95,7 @@ class Python(Layer):
         try:
             self.instance: Any = _find_class(spec.python_param)(spec)
             self.instance.param_str, self.instance.phase = spec.python_param.param_str, spec.phase
-            self.instance.param_str_ = self.instance.param_str  # its name in Faster R-CNN's Caffe
+            self.instance.param_str_ = self.instance.param_str
             self.instance.blobs = BlobVec(self)
             self.instance.setup(self.bottom, self.top)
             self.is_set_up = True
@@ -112,11 +113,12 @@ class Python(Layer):
         self._blob_names.append(f"blob{index}")
         return self.blob(index)
 
-    def train(self, mode: bool = True) -> Layer:
+    def train(self, mode: bool = True) -> Self:
         # Only on a change, since some classes keep a `phase` of their own.
         if mode != self.training and not self.phase_is_fixed:
             self.instance.phase = TRAIN if mode else TEST
-        return super().train(mode)
+        super().train(mode)
+        return self
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         # Users' `reshape` methods load data and count calls, so they run only when Caffe's would.

@@ -11,6 +11,8 @@ from caffe_on_torch.blob import Blob
 from caffe_on_torch.devices import working_on
 from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.layers import Layer
+from caffe_on_torch.layers.data import DummyData
+from caffe_on_torch.layers.python import Python
 from caffe_on_torch.layers.shaping import Split
 from caffe_on_torch.memory import flush_views
 from caffe_on_torch.net import debug
@@ -56,25 +58,59 @@ class BlobRunner:
         self.before_backward: list[Callback] = []
         self.after_backward: list[Callback] = []
 
+        self._name_blobs()
+        self.weights = [list(map(layer.blob, range(len(layer.blobs)))) for layer in self.layers]
+        self._plan_passes(every_layer)
+        for top, bottom in self._aliased.items():
+            if self.blob_of[top] is not self.blob_of[bottom]:
+                self.blob_of[top].alias(self.blob_of[bottom], graph.values[top].shape)
+        self._weighted_shapes: dict[int, Shape] = {}
+        for weighted in graph.loss_weights:
+            self.loss_diff(weighted)
+
+        self._steps: dict[tuple[int, int, str], list[Step]] = {}
+        self._tapes: dict[Layer, tuple[list[Tensor], Sequence[Tensor]]] = {}
+        self._solver_ran = False
+
+    def _name_blobs(self) -> None:
+        graph = self.net.graph
+        # A Python layer's tops are the net's blobs, so it sees what the user writes to them.
+        self._python_tops = {
+            value: top.blob
+            for node in graph.nodes
+            if isinstance(node.layer, Python)
+            for value, top in zip(node.tops, node.layer.top, strict=True)
+            if top not in node.layer.bottom
+        }
         self.blobs: dict[str, Blob] = {}
         self.blob_of: list[Blob] = []  # by value of the graph
         self.names: list[str] = []
-        for value in graph.values:
+        for index, value in enumerate(graph.values):
             name = value.name
             while name in self.blobs and value.name == UNNAMED_TOP:
                 name += "_"
             if name not in self.blobs:
-                self.blobs[name] = Blob(value.shape)
+                self.blobs[name] = self._python_tops.get(index) or Blob(value.shape)
             self.blob_of.append(self.blobs[name])
             self.names.append(name)
-        self.weights = [list(map(layer.blob, range(len(layer.blobs)))) for layer in self.layers]
+        # DummyData fills these once, and scripts use them as inputs.
+        self.constants: set[int] = set()
+        for node in graph.nodes:
+            if isinstance(node.layer, DummyData):
+                for index, top in enumerate(node.tops):
+                    constant = node.layer.constant_top(index)
+                    if constant is not None and self.names.count(self.names[top]) == 1:
+                        self.blob_of[top].data = constant
+                        self.constants.add(top)
 
+    def _plan_passes(self, every_layer: bool) -> None:
+        graph = self.net.graph
         # A layer's node, and the nodes that stand for the aliases of what it overwrites.
         self._nodes: dict[Layer, Node] = {}
         self._rereads: dict[Layer, list[Node]] = {layer: [] for layer in self.layers}
         self._aliased: dict[int, int] = {}
         self.plan: dict[Layer, tuple[bool, ...]] = {}  # who runs backward, and to which bottoms
-        plan = plan_backward(graph, net.force_backward)
+        plan = plan_backward(graph, self.net.force_backward)
         for index, node in enumerate(graph.nodes):
             if node.layers:
                 self._nodes[layer := node.layers[0]] = node
@@ -84,9 +120,6 @@ class BlobRunner:
                     self._aliased |= dict.fromkeys(node.tops, node.bottoms[0])
             else:
                 self._rereads[layer].append(node)
-        for top, bottom in self._aliased.items():
-            if self.blob_of[top] is not self.blob_of[bottom]:
-                self.blob_of[top].alias(self.blob_of[bottom], graph.values[top].shape)
         self._read = {value for node in self._nodes.values() for value in node.bottoms}
         # Weighted tops whose diff backward writes to, so that it cannot hold the weight for long.
         self._overwritten = {
@@ -94,13 +127,6 @@ class BlobRunner:
             for value in graph.loss_weights
             if value in self._read or self.names.index(self.names[value]) != value
         }
-        self._weighted_shapes: dict[int, Shape] = {}
-        for weighted in graph.loss_weights:
-            self.loss_diff(weighted)
-
-        self._steps: dict[tuple[int, int, str], list[Step]] = {}
-        self._tapes: dict[Layer, tuple[list[Tensor], Sequence[Tensor]]] = {}
-        self._solver_ran = False
 
     @property
     def is_watched(self) -> bool:
@@ -132,7 +158,7 @@ class BlobRunner:
     def store(self, value: int, tensor: Tensor) -> None:
         if value in self._aliased:
             self.blob_of[value].alias(self.blob_of[self._aliased[value]], tuple(tensor.shape))
-        else:
+        elif value not in self._python_tops:
             self.blob_of[value].data = tensor
 
     def reshape(self) -> None:
@@ -143,7 +169,7 @@ class BlobRunner:
             for value, shape in zip(node.tops, shapes, strict=True):
                 if value in self._aliased:
                     self.blob_of[value].alias(self.blob_of[self._aliased[value]], shape)
-                elif shape != self.blob_of[value].shape:
+                elif shape != self.blob_of[value].shape and value not in self.constants:
                     self.blob_of[value].reshape(*shape)
 
     def forward(self, start: int = 0, end: int | None = None) -> Tensor:
@@ -174,7 +200,7 @@ class BlobRunner:
                 if self.debug_info and (layer := self.layers[index]) in self.plan:
                     flagged = zip(layer.spec.bottom, self.plan[layer], strict=True)
                     bottoms = {name: self.blobs[name] for name, flag in flagged if flag}
-                    debug.log_backward(layer, bottoms, self.weights[index])
+                    debug.log_backward(layer, bottoms, self.weights[index], self.net.force_backward)
                 _call(self.after_backward, index)
 
     def _check_range(self, *indices: int) -> None:
@@ -209,8 +235,11 @@ class BlobRunner:
             for step in self._steps_for(start, end):
                 tops = self._run(step, values)
                 for value, top in zip(step.node.tops, tops, strict=True):
+                    if value in self.constants:
+                        top = self.blob_of[value].data.to(like)
+                    else:
+                        self.store(value, top)
                     values[value] = top
-                    self.store(value, top)
                     if value in weights:
                         losses.append((top * self.loss_diff(value).diff.to(like), 1))
         return losses

@@ -25,11 +25,14 @@ def log_forward(layer: Layer, tops: Mapping[str, Blob], weights: Sequence[Weight
         _log("Forward", layer, f"param blob {name} data", blob.asum_data(), blob)
 
 
-def log_backward(layer: Layer, bottoms: Mapping[str, Blob], weights: Sequence[WeightBlob]) -> None:
+def log_backward(
+    layer: Layer, bottoms: Mapping[str, Blob], weights: Sequence[WeightBlob], forced: bool
+) -> None:
     for name, blob in bottoms.items():
         _log("Backward", layer, f"bottom blob {name} diff", blob.asum_diff(), blob)
     for index, blob in enumerate(weights):
-        if layer.param_propagate_down(index):
+        # Caffe goes by the prototxt, so it also lists statistics that have no `param` block.
+        if forced or layer.param_propagate_down(index) or index >= layer.params_written:
             _log("Backward", layer, f"param blob {index} diff", blob.asum_diff(), blob)
 
 

@@ -14,6 +14,7 @@ from caffe_on_torch.net.frozen import FrozenNet
 from caffe_on_torch.net.graph import Graph
 from caffe_on_torch.net.module import GraphModule
 from caffe_on_torch.net.params import Learnable
+from caffe_on_torch.net.program import Program
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.schema import Message
 
@@ -92,6 +93,10 @@ class Net(GraphModule):
         """Subtract each learnable blob's diff from its data."""
         for learnable in self.learnables:
             learnable.blob.update()
+
+    def _program(self) -> Program:
+        flush_views()
+        return super()._program()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         flush_views()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -35,7 +36,11 @@ class Recorder:
         graph, names = self.net.graph, runner.names
         made = [value for node in graph.nodes if node.layers for value in node.tops]
         # A blob shows its last value, and the gradient with respect to its first.
-        self._shown = sorted({names[value]: value for value in made}.values())
+        self._shown = sorted(
+            set({names[value]: value for value in made}.values()) - runner.constants
+        )
+        self._set_by_user = [*graph.inputs.values(), *runner.constants]
+        self._dummies = [node for node in graph.nodes if runner.constants.intersection(node.tops)]
         firsts = {name: value for value, name in reversed(list(enumerate(names)))}
         self._watched: dict[int, bool] = {}  # and whether a ReLU may overwrite the tensor
         for node in graph.nodes:
@@ -56,7 +61,7 @@ class Recorder:
     def _given(self) -> dict[int, Tensor]:
         """What the user can set: the inputs, and under ~value, the diffs of the losses."""
         graph, blobs = self.net.graph, self.runner.blob_of
-        given = {value: blobs[value].data for value in graph.inputs.values()}
+        given = {value: blobs[value].data for value in self._set_by_user}
         for value in graph.loss_weights:
             memory = blobs[value].memory(diff=True)
             if isinstance(memory, Memory) and memory.is_viewed:
@@ -70,7 +75,10 @@ class Recorder:
         if self.runner.is_watched:
             return self._by_layer()
         graph, learning = self.net.graph, torch.is_grad_enabled()
-        fetched = {k: self._watch(k, x) for k, x in (fetched or self._given()).items()}
+        if not fetched:
+            dummies = (zip(node.tops, node.op(), strict=True) for node in self._dummies)
+            fetched = dict(chain(*dummies)) | self._given()
+        fetched = {value: self._watch(value, tensor) for value, tensor in fetched.items()}
         self._release(learning)
         inputs = {name: fetched[value] for name, value in graph.inputs.items()}
         values, losses = self._program(learning).run(inputs, {}, fetched)
@@ -94,8 +102,8 @@ class Recorder:
 
     def _release(self, diffs: bool) -> None:
         """Free the last pass first, so that the net needs no more memory than in Caffe."""
-        blobs, inputs = self.runner.blob_of, self.net.graph.inputs.values()
-        given = [blobs[value].memory() for value in inputs]
+        blobs = self.runner.blob_of
+        given = [blobs[value].memory() for value in self._set_by_user]
         for memory in (
             *(blobs[value].memory() for value in self._shown),
             *(blobs[value].memory(diff=True) for value in self._watched if diffs),

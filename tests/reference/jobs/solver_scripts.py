@@ -156,3 +156,23 @@ def seeded_dropout():
     caffe.set_random_seed(9)
     solver.step(1)
     return state(solver.net)
+
+
+def placeholders():
+    """Constant DummyData and idle Python layers serve as inputs."""
+    n = caffe.NetSpec()
+    fillers = [{"type": "uniform"}, {"value": 2}]
+    n.noise, n.data = L.DummyData(shape={"dim": [3, 2]}, data_filler=fillers, ntop=2)
+    n.target = python([], "Placeholder")
+    n.score = L.InnerProduct(L.Eltwise(n.data, n.noise), num_output=2, **XAVIER)
+    n.loss = L.EuclideanLoss(n.score, n.target)
+    solver = caffe.SGDSolver(solver_file(n))
+    seen = [state(solver.net)]
+    for step in range(5):
+        solver.net.blobs["data"].data[0] = step
+        solver.net.blobs["target"].data[1] = -step
+        solver.step(1)
+    seen.append(state(solver.net))
+    solver.net.blobs["data"].data[1] = 9
+    solver.net.forward()
+    return [*seen, state(solver.net)]

@@ -127,3 +127,18 @@ class Failing(caffe.Layer):
 
     def backward(self, top, propagate_down, bottom):
         self.visit("backward")
+
+
+class Placeholder(caffe.Layer):
+    """Only gives a shape. The script writes the values."""
+
+    def setup(self, bottom, top):
+        top[0].reshape(3, 2)
+        top[0].data[...] = 4
+        self.phase = "its own"
+
+    def reshape(self, bottom, top):
+        pass
+
+    def forward(self, bottom, top):
+        assert self.phase == "its own"
