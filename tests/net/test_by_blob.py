@@ -153,7 +153,8 @@ def test_debug_info_in_a_solver_logs_caffes_lines(caffe, device, caplog):
     with caplog.at_level(logging.INFO, "caffe_on_torch"):
         Solver.from_file("solver.prototxt", device).solve()
     assert sum("[Backward] All net params" in line for line in caplog.messages) == 2
-    assert_same_log(caplog.messages, messages(log), "Solving", 1e-3)
+    # The last line is the command's, not the solver's.
+    assert_same_log(caplog.messages, messages(log)[:-1], "Solving", 1e-3)
 
 
 def test_debug_info_in_a_net_logs_caffes_lines(caffe):
