@@ -283,6 +283,10 @@ class BlobRunner:
             for value, top in zip(node.tops, tops, strict=True)
             if top.requires_grad
         ]
+        # Given no `grad` to add to, autograd may adopt the memory of a top's diff for one.
+        for weight in (blob.weight for blob in self.weights[index]):
+            if weight.requires_grad and weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
         if seeded:
             roots, diffs = zip(*seeded, strict=True)
             torch.autograd.backward(roots, diffs, retain_graph=True)

@@ -35,18 +35,19 @@ class Recorder:
         self.runner, self.net = runner, runner.net
         graph, names = self.net.graph, runner.names
         made = [value for node in graph.nodes if node.layers for value in node.tops]
-        # A blob shows its last value, and the gradient with respect to its first.
+        # A blob shows its last value, and the gradient with respect to the first that gets one.
         self._shown = sorted(
             set({names[value]: value for value in made}.values()) - runner.constants
         )
         self._set_by_user = [*graph.inputs.values(), *runner.constants]
         self._dummies = [node for node in graph.nodes if runner.constants.intersection(node.tops)]
-        firsts = {name: value for value, name in reversed(list(enumerate(names)))}
+        with_diff: set[str] = set()
         self._watched: dict[int, bool] = {}  # and whether a ReLU may overwrite the tensor
         for node in graph.nodes:
             flags = runner.plan.get(node.layers[0], ()) if node.layers else ()
             for value, flag in zip(node.bottoms, flags, strict=False):
-                if flag and firsts[names[value]] == value:
+                if flag and names[value] not in with_diff:
+                    with_diff.add(names[value])
                     self._watched[value] = type(node.layer) is ReLU and value not in self._shown
         self._programs: dict[tuple[str, bool], Program] = {}
         self._latest: _Record | None = None

@@ -163,3 +163,17 @@ def test_debug_info_in_a_net_logs_caffes_lines(caffe):
     command = "test -model net.prototxt -weights weights -iterations 2"
     log = caffe("debugging.log_of", steady=False, command=command)
     assert_same_log(messages(cot(*command.split()).stderr), messages(log), "Running for")
+
+
+def test_a_weights_diff_does_not_share_the_memory_of_a_tops(device):
+    def user(top, shape):
+        options = 'param { name: "w" share_mode: PERMISSIVE } loss_weight: 1'
+        return layer(
+            "Parameter", "", top, f"parameter_param {{ shape {{ dim: {shape} }} }} {options}"
+        )
+
+    runner = BlobRunner(build(user("a", [2]) + user("b", [1, 2])).to(device))
+    runner.forward()
+    runner.backward()
+    assert runner.blobs["b"].diff.tolist() == [[1, 1]]
+    assert runner.weights[0][0].diff.tolist() == [2, 2]
