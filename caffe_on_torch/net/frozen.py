@@ -9,7 +9,7 @@ from torch import Tensor
 
 from caffe_on_torch.devices import working_on
 from caffe_on_torch.net.module import GraphModule
-from caffe_on_torch.net.passes import freeze
+from caffe_on_torch.net.passes import freeze, tune_frozen
 from caffe_on_torch.net.replay import Replay
 
 # A replay reuses its buffers, so calls from several threads take turns.
@@ -18,6 +18,8 @@ _replaying = threading.Lock()
 
 class FrozenNet(GraphModule):
     """What `Net.freeze` returns. It is called like a Net, and records no gradients."""
+
+    _tune = staticmethod(tune_frozen)
 
     def __init__(self, net: GraphModule) -> None:
         """Takes over the layers of `net`."""
@@ -32,7 +34,7 @@ class FrozenNet(GraphModule):
         return super().train(False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._replay = Replay()  # the weights are about to move
+        self._replay, self._tuned = Replay(), {}  # the weights are about to move
         return super()._apply(fn, recurse)
 
     def _outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -22,6 +22,7 @@ class Evaluation(NamedTuple):
 
 class GraphModule(nn.Module):
     _anchor: Tensor
+    _tune = staticmethod(tune)
 
     def __init__(self, source: str, graph: Graph, layers: Iterable[Layer]) -> None:
         super().__init__()
@@ -138,7 +139,7 @@ class GraphModule(nn.Module):
             return self._plain
         kind = self.device.type
         if kind not in self._tuned:
-            self._tuned[kind] = Program(tune(self.graph, kind))
+            self._tuned[kind] = Program(self._tune(self.graph, kind))
         return self._tuned[kind]
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from caffe_on_torch.net.graph import Graph
+from caffe_on_torch.net.passes.inference import pack_convolutions, use_inference_kernels
 from caffe_on_torch.net.passes.layout import lay_out_weights, use_channels_last
 from caffe_on_torch.net.passes.lrn import band_lrn
 from caffe_on_torch.net.passes.normalisation import fold_for_good, fuse_batch_norm
@@ -27,6 +28,13 @@ def tune(graph: Graph, device_type: str) -> Graph:
     for rewrite in ACROSS_LAYERS:
         graph = rewrite(graph)
     return tune_each(graph, device_type)
+
+
+def tune_frozen(graph: Graph, device_type: str) -> Graph:
+    """Like `tune`, for a graph that never runs backward."""
+    if device_type == "cpu":
+        graph = use_inference_kernels(pack_convolutions(graph))
+    return tune(graph, device_type)
 
 
 def tune_each(graph: Graph, device_type: str) -> Graph:

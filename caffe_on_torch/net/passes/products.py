@@ -15,19 +15,18 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_ava
 _LEAST_WORK = 2_000_000
 
 
-def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+def can_use_onednn(x: Tensor, weight: Tensor) -> bool:
     return (
         _HAS_ONEDNN
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
-        and x.numel() * len(weight) >= _LEAST_WORK
         and bool(torch.backends.mkldnn.enabled)
     )
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, by the faster library."""
-    if not _suits_onednn(x, weight):
+    if x.numel() * len(weight) < _LEAST_WORK or not can_use_onednn(x, weight):
         return F.linear(x, weight, bias)
     y = _Linear.apply(x.reshape(-1, x.shape[-1]), weight, bias)
     return y if x.ndim == 2 else y.view(*x.shape[:-1], -1)
