@@ -15,6 +15,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from caffe_on_torch.data.parallel import parallel_map
 from caffe_on_torch.data.recycling import Recycler
 from caffe_on_torch.errors import DataError, did_you_mean
 from caffe_on_torch.files import reading, working_directory_hint
@@ -25,6 +26,7 @@ Arrays: TypeAlias = list[NDArray[Any]]  # one for each top
 PART_BYTES = 2**29
 _BLOCKS_IN_A_PART = 512
 _INDEX_BYTES = 8
+_BYTES_FOR_A_THREAD = 2**23
 
 
 class Position(NamedTuple):
@@ -103,7 +105,7 @@ class HDF5Batches:
                         batch[top] = _widened(batch[top], done)
                         batch[top][done : done + len(rows)] = array[rows]
                     else:
-                        array.take(rows, 0, batch[top][done : done + len(rows)], mode="clip")
+                        _gather(array, rows, batch[top][done : done + len(rows)])
                 row, done = row + len(rows), (done + len(rows)) % self.batch_size
                 if not done:
                     yield batch, at._replace(row=row)
@@ -158,6 +160,15 @@ class HDF5Batches:
                     row += len(block)
                 arrays.append(array)
         return arrays
+
+
+def _gather(array: NDArray[Any], rows: NDArray[Any], out: NDArray[Any]) -> None:
+    def copy(start: int) -> None:
+        # Any other mode makes NumPy copy through a buffer.
+        array.take(rows[start : start + step], 0, out[start : start + step], mode="clip")
+
+    step = max(_BYTES_FOR_A_THREAD * len(out) // out.nbytes, 1)
+    parallel_map(copy, range(0, len(rows), step))
 
 
 def _widened(batch: NDArray[Any], done: int) -> NDArray[np.float64]:

@@ -43,8 +43,9 @@ def labels(net, count):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    """Eight rows to a part, in blocks of one row or one chunk."""
+    """Eight rows to a part, in blocks of one row or one chunk, and copied three at a time."""
     monkeypatch.setattr(hdf5, "PART_BYTES", 8 * 40)
+    monkeypatch.setattr(hdf5, "_BYTES_FOR_A_THREAD", 3 * 24)
 
 
 @pytest.mark.parametrize("kind", ["f4", "f8", ">f4", "u1", "i2", "u8"])
