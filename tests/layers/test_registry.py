@@ -17,10 +17,14 @@ def test_every_type_has_been_compared_with_caffe():
         for entry in Recording(path).entries.values():
             if isinstance(entry["answer"], dict):
                 compared.update(entry["answer"].get("types", []))
-    built_in = {
-        name for name, kind in LAYERS.items() if kind.__module__.startswith("caffe_on_torch")
+    # The forks' types, which are one package further down, are not in the reference at all.
+    bvlc = {
+        name
+        for name, kind in LAYERS.items()
+        if kind.__module__.rpartition(".")[0] == "caffe_on_torch.layers"
     }
-    assert built_in <= compared
+    assert len(bvlc) == 61
+    assert not bvlc - compared
 
 
 @register_layer("TestGain")
