@@ -17,6 +17,7 @@ lint: .venv/requirements-dev.done
 # Asks real Caffe again for every recorded answer.
 record: .venv/requirements-dev.done
 	test -x "$(COT_REFERENCE)/bin/caffe"
+	test -x "$(COT_OPENCV4)/bin/python"
 	rm -f tests/recordings/*.npz
 	$(BIN)/pytest --record
 

@@ -22,7 +22,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--no-skips",
         action="store_true",
-        help="fail if COT_REFERENCE or COT_ZOO is needed but unset",
+        help="fail if COT_REFERENCE, COT_OPENCV4 or COT_ZOO is needed but unset",
     )
 
 
@@ -69,6 +69,13 @@ def live_caffe(reference):
     live.close()
 
 
+@pytest.fixture(scope="session")
+def live_opencv(pytestconfig):
+    live = LiveCaffe(_folder(pytestconfig, "COT_OPENCV4", "a venv that has OpenCV 4"), "cv2")
+    yield live
+    live.close()
+
+
 @pytest.fixture(scope="module")
 def recording(request):
     name = "-".join(Path(request.path).relative_to(TESTS).with_suffix(".npz").parts)
@@ -84,17 +91,27 @@ def caffe(request, recording):
     Where Caffe is installed the job also runs, to check that the recording is current. Pass
     `steady=False` for an answer with times in it.
     """
+    return _recorded(request, recording, "live_caffe", "COT_REFERENCE")
+
+
+@pytest.fixture
+def opencv(request, recording):
+    """Like `caffe`, for the jobs in `opencv`: the second reference, for fork layers only."""
+    return _recorded(request, recording, "live_opencv", "COT_OPENCV4")
+
+
+def _recorded(request, recording, fixture, variable):
     options, numbers = request.config.option, itertools.count()
-    is_live = options.record or options.no_skips or os.environ.get("COT_REFERENCE")
+    is_live = options.record or options.no_skips or os.environ.get(variable)
 
     def ask(job, steady=True, **arguments):
         key, question = f"{request.node.name}#{next(numbers)}", fingerprint(job, arguments)
-        live = request.getfixturevalue("live_caffe")(job, **arguments) if is_live else None
+        live = request.getfixturevalue(fixture)(job, **arguments) if is_live else None
         if options.record:
             recording.put(key, {"question": question, "answer": live})
         entry = recording.entries.get(key)
         if entry is None or entry["question"] != question:
-            pytest.fail("real Caffe's answer to this is not recorded. Run pytest with --record.")
+            pytest.fail("the answer to this is not recorded. Run pytest with --record.")
         if is_live and not steady:
             return live
         if is_live:

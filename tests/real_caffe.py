@@ -19,12 +19,12 @@ class CaffeFailed(Exception):
 
 
 class LiveCaffe:
-    """Runs the functions in tests/reference/jobs under the Caffe installed at `prefix`."""
+    """Runs the functions in tests/reference/jobs under the `library` installed at `prefix`."""
 
-    def __init__(self, prefix):
+    def __init__(self, prefix, library="caffe"):
         # One BLAS thread: its pool does not survive the worker's forks, and sums keep their order.
         self.worker = subprocess.Popen(
-            [Path(prefix).absolute() / "bin/python", "-I", TESTS / "reference/worker.py"],
+            [Path(prefix).absolute() / "bin/python", "-I", TESTS / "reference/worker.py", library],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

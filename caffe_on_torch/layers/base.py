@@ -94,7 +94,7 @@ class Layer(nn.Module):
         self.params_written = len(spec.param)  # `setup` may add more
         self.place = f"layer {spec.name!r} ({spec.type})"  # for errors
         self._made: list[Tensor] = []
-        self._unread_blocks = {block.name for block in spec.own_param}
+        self._unread_blocks = {block.name for block in spec.unparsed}
         self._blob_names: list[str] = []
         self._borrowed_shapes: dict[str, Shape] = {}
 

@@ -125,8 +125,8 @@ def _set_own_params_aside(text: str, name: str) -> str:
             for part in parts:
                 source = text[part.start : part.end]
                 if part.name.endswith("_param") and not _suits_schema(source):
-                    own = schema.OwnParameter(name=part.name, text=source)
-                    quoted = f"own_param {{ {' '.join(_format_fields(own))} }}"
+                    own = schema.UnparsedBlock(name=part.name, text=source)
+                    quoted = f"unparsed {{ {' '.join(_format_fields(own))} }}"
                     pieces += [text[done : part.start], quoted, "\n" * source.count("\n")]
                     done = part.end
     if old_types:
@@ -186,7 +186,7 @@ def format_prototxt(message: Message) -> str:
 def block_text(layer: Message, name: str) -> str:
     """What is between the brackets of a layer's `*_param` block; nothing if it is absent."""
     found = [format_prototxt(value) for field, value in layer.ListFields() if field.name == name]
-    for own in layer.own_param:
+    for own in layer.unparsed:
         for part in freeform.fields(own.text) if own.name == name else ():
             if not all(map(freeform.is_block, part.values)):
                 raise DefinitionError("it must be a block, in brackets.")
@@ -205,7 +205,7 @@ def _format_fields(message: Message) -> Iterator[str]:
     # Python's own printer spells numbers differently from C++ (1.0 for 1).
     for descriptor, value in message.ListFields():
         for item in value if hasattr(value, "extend") else [value]:
-            if descriptor.name == "own_param":
+            if descriptor.name == "unparsed":
                 yield item.text
             elif descriptor.message_type:
                 yield f"{descriptor.name} {{"

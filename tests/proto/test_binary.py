@@ -4,12 +4,13 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from caffe_on_torch import CaffeError
-from caffe_on_torch.proto import binary, schema, snapshots
+from caffe_on_torch.proto import binary, schema, snapshots, wire
 from caffe_on_torch.proto.stored import SavedLayer, SolverState, StoredBlob
 from tests.helpers import refused
 
@@ -49,6 +50,29 @@ def test_solver_state_has_protobufs_bytes(iteration, blobs):
     expected = schema.SolverState(iter=iteration, learned_net="m", history=history, current_step=0)
     assert Path("state").read_bytes() == expected.SerializeToString()
     assert binary.read_solver_state("state").iter == iteration
+
+
+def nvcaffe_blob(code, raw, **fields):
+    """raw_data_type is field 10, and raw_data field 12."""
+    header = schema.BlobProto(shape={"dim": [3]}, **fields).SerializeToString()
+    return memoryview(b"".join([header, bytes([10 * 8, code]), *wire.delimited(12, [raw])]))
+
+
+@pytest.mark.parametrize(("code", "letter"), enumerate("dfe"))
+def test_nvcaffes_raw_values_are_read(code, letter):
+    blob = binary.decode_blob(nvcaffe_blob(code, struct.pack(f"<3{letter}", 0.5, -2, 1024)))
+    assert blob.data.dtype == np.float32 and blob.data.tolist() == [0.5, -2, 1024]
+
+
+def test_ordinary_values_come_before_raw_ones():
+    assert binary.decode_blob(nvcaffe_blob(1, bytes(12), data=[1, 2, 3])).data.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize(("code", "phrase"), [(3, "raw_data_type is 3"), (2, "holds 6 values")])
+def test_unusable_raw_values_are_refused(code, phrase):
+    Path("blob").write_bytes(nvcaffe_blob(code, bytes(12)))
+    with refused("blob: ", phrase):
+        binary.read_blob("blob")
 
 
 def test_values_may_be_unpacked_in_pieces_or_double():

@@ -5,6 +5,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import pytest
+from google.protobuf import descriptor_pb2, descriptor_pool
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -100,20 +101,31 @@ def test_any_text_parses_or_raises_our_error(pieces):
 
 def test_compiled_schema_is_current():
     folder = files("caffe_on_torch.proto")
-    command = ["-m", "grpc_tools.protoc", f"-I{folder}", "--descriptor_set_out=out", "caffe.proto"]
-    subprocess.run([sys.executable, *command], check=True)
+    command = ["-m", "grpc_tools.protoc", f"-I{folder}", "--descriptor_set_out=out"]
+    subprocess.run([sys.executable, *command, "caffe.proto", "forks.proto"], check=True)
     assert Path("out").read_bytes() == (folder / "caffe.desc").read_bytes(), "run `make schema`"
 
 
 def test_schema_is_that_of_real_caffe_plus_masters_additions(caffe):
     theirs = set(caffe("files.schema"))
-    ours = describe_schema(schema.DESCRIPTOR)
+    compiled = (files("caffe_on_torch.proto") / "caffe.desc").read_bytes()
+    bvlc = descriptor_pb2.FileDescriptorSet.FromString(compiled).file[0].SerializeToString()
+    ours = describe_schema(descriptor_pool.DescriptorPool().AddSerializedFile(bvlc))
     assert theirs <= set(ours)
     assert {line.split()[0] for line in ours if line not in theirs} == {
         *("SwishParameter.beta", "ClipParameter.min", "ClipParameter.max"),
         *("LayerParameter.swish_param", "LayerParameter.clip_param"),
         *("PoolingParameter.round_mode", "SolverParameter.weights"),
     }
+
+
+def test_what_forks_add_to_caffes_messages_is_numbered_apart():
+    compiled = (files("caffe_on_torch.proto") / "caffe.desc").read_bytes()
+    forks = descriptor_pb2.FileDescriptorSet.FromString(compiled).file[1]
+    for addition in (message for message in forks.message_type if message.name.startswith("More")):
+        merged = schema.DESCRIPTOR.message_types_by_name[addition.name.removeprefix("More")]
+        for field in addition.field:
+            assert merged.fields_by_name[field.name].number == field.number > 10000
 
 
 def test_messages_pickle():

@@ -10,7 +10,7 @@ import traceback
 
 import numpy as np
 
-import caffe  # noqa: F401  (imported once, before the forks)
+importlib.import_module(sys.argv[1])  # caffe or cv2: once, before the forks
 
 sys.dont_write_bytecode = True
 sys.path.insert(0, os.path.dirname(os.path.abspath(__file__)))

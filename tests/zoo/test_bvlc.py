@@ -17,7 +17,6 @@ from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.definitions import NetDefinition
 from caffe_on_torch.proto.text import format_prototxt, read_prototxt
 from tests.compare import assert_close
-from tests.helpers import refused
 from tests.parity import weights_of
 from tests.zoo.stand_ins import WRITERS, write_stand_ins
 
@@ -152,9 +151,11 @@ def test_nets_build_with_caffes_shapes(path, zoo, live_caffe):
 
 
 @each_in_the_zoo(lambda row: is_plain_net(row) and row["caffe_1_0"] == "rejects")
-def test_the_net_that_caffe_rejects_is_refused(path, zoo):
-    with refused(Path(path).name, "input"):
-        cot.load(zoo / path)
+def test_the_net_that_caffe_rejects_for_its_shapeless_input_runs(path, zoo):
+    x = torch.randn(2, 3, 4, 5)
+    top = cot.load(zoo / path)(x)["output"]
+    # It slices and joins channels, with a Sigmoid on a slice that it does not use.
+    assert top.equal(x.flatten(1))
 
 
 @each_in_the_zoo(lambda row: re.search(r"/layer_\w+\.prototxt", row["path"]))

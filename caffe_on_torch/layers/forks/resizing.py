@@ -32,7 +32,8 @@ class Upsample(Layer):
         return [(batch, channels, height * self.scale, width * self.scale)]
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.interpolate(x, scale_factor=self.scale, mode="nearest")
+        # Plain "nearest" rounds some indices down, at a scale of 41 for one.
+        return F.interpolate(x, scale_factor=self.scale, mode="nearest-exact")
 
 
 @variant_of("Upsample", lambda spec: len(spec.bottom) == 2)
