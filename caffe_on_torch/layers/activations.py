@@ -164,9 +164,17 @@ class Dropout(Layer):
             kept = self.stream.bernoulli(x.numel(), keep).view(np.uint8)
             mask = torch.from_numpy(kept).reshape(x.shape).to(x.dtype)
         else:
-            # Several times faster than the Bernoulli sampler behind F.dropout.
-            mask = torch.rand_like(x, dtype=torch.float32).lt_(keep).to(x.dtype)
+            mask = _quick_mask(x, keep)
         return x * mask.mul_(1 / keep)
+
+
+def _quick_mask(x: Tensor, keep: float) -> Tensor:
+    """Ones and zeros laid out like `x`. torch's seed decides them, but its samplers are slow."""
+    bits = np.random.SFC64(int(torch.randint(2**62, (), device="cpu")))
+    words = bits.random_raw(x.numel() // 2 + 1).view(np.uint32)[: x.numel()]
+    kept = torch.from_numpy((words <= int(keep * (2**32 - 1))).view(np.uint8))
+    mask = torch.empty_like(x)
+    return mask.copy_(kept.as_strided(mask.shape, mask.stride()))
 
 
 @register_layer("Softmax")

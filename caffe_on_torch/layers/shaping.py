@@ -222,6 +222,8 @@ class Tile(Layer):
         return [(*bottom[:axis], bottom[axis] * self.tiles, *bottom[axis + 1 :])]
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.tiles <= 16:  # for a few copies, cat's backward pass is faster than repeat's
+            return torch.cat([x] * self.tiles, self.axis)
         return x.repeat([self.tiles if i == self.axis % x.ndim else 1 for i in range(x.ndim)])
 
 

@@ -69,6 +69,7 @@ CASES = {
     ),
     "crop_all_axes": ('type: "Crop" crop_param { axis: 0 offset: [1, 2] }', [(3, 5), (2, 2)], 1),
     "tile": ('type: "Tile" tile_param { tiles: 3 }', [(2, 3, 2)], 1),
+    "many_tiles": ('type: "Tile" tile_param { tiles: 17 }', [(2, 2)], 1),
     "tile_batch": ('type: "Tile" tile_param { axis: 0 tiles: 2 }', [(2, 3)], 1),
     "tile_last_axis": ('type: "Tile" tile_param { axis: -1 tiles: 1 }', [(2, 3)], 1),
     "silence": ('type: "Silence"', [(2, 3), (4,)], 0),
