@@ -15,7 +15,8 @@ def param_name_dict() -> dict[str, str]:
     """For each `XParameter` message of a layer, its field without `_param`, keyed by X."""
     return {
         field.message_type.name.removesuffix("Parameter"): field.name.removesuffix("_param")
-        for field in caffe_pb2.LayerParameter.DESCRIPTOR.fields
+        # In reverse, so that a fork's field never displaces BVLC's for the same message.
+        for field in reversed(caffe_pb2.LayerParameter.DESCRIPTOR.fields)
         if field.name.endswith("_param")
     }
 

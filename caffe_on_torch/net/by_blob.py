@@ -284,9 +284,9 @@ class BlobRunner:
             if top.requires_grad
         ]
         # Given no `grad` to add to, autograd may adopt the memory of a top's diff for one.
-        for weight in (blob.weight for blob in self.weights[index]):
-            if weight.requires_grad and weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
+        for tensor in (blob.weight for blob in self.weights[index]):
+            if tensor.requires_grad and tensor.grad is None:
+                tensor.grad = torch.zeros_like(tensor)
         if seeded:
             roots, diffs = zip(*seeded, strict=True)
             torch.autograd.backward(roots, diffs, retain_graph=True)
