@@ -61,7 +61,7 @@ class Net:
             net.load_weights(weights, strict=False)
         net.to(_state.device())
         arrange_weights(net.graph, net.device.type)
-        self._adopt(BlobRunner(net), None)
+        self._adopt(BlobRunner(net, owns_weights=True), None)
 
     @classmethod
     def _around(cls, runner: BlobRunner, solver: Solver) -> Self:

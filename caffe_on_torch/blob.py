@@ -239,7 +239,7 @@ class WeightBlob(Blob):
         weight, count = self.weight, math.prod(shape)
         make_contiguous(weight)
         values = weight.data.view(-1)[:count] if count <= weight.numel() else None
-        weight.grad = None
+        self.memory().is_exposed, weight.grad = True, None
         weight.data = weight.new_zeros(shape) if values is None else values.view(shape)
 
     def reshape(self, *shape: int) -> None:
@@ -254,6 +254,7 @@ class WeightBlob(Blob):
         # A later change of layout would part them.
         make_contiguous(mine)
         make_contiguous(other.weight)
+        self.memory(diff).is_exposed = other.memory(diff).is_exposed = True
         if diff:
             mine.grad = other.diff.view(mine.shape)
         else:

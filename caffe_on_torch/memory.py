@@ -97,6 +97,7 @@ class WeightMemory:
     def __init__(self, weight: Tensor) -> None:
         self._weight = weakref.ref(weight)
         self._host: Tensor | None = None
+        self.is_exposed = False  # whether the values can change without torch's knowledge
         # Tensors that must keep the weight's layout, such as a solver's history.
         self.followers: list[Tensor] = []
 
@@ -119,6 +120,7 @@ class WeightMemory:
         target.copy_(tensor.reshape(target.shape))
 
     def view(self, shape: Shape) -> Floats:
+        self.is_exposed = True
         if _suits_numpy(self.weight):
             make_contiguous(self.weight)
             return self._shown().view(shape).numpy()

@@ -1,8 +1,6 @@
 """Running a net as Caffe does: layer by layer, with every named blob kept."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,32 +11,18 @@ from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.layers.data import DummyData
 from caffe_on_torch.layers.python import Python
-from caffe_on_torch.layers.shaping import Split
 from caffe_on_torch.memory import flush_views
 from caffe_on_torch.net import debug
 from caffe_on_torch.net.backward import plan_backward
-from caffe_on_torch.net.graph import Graph, Node
+from caffe_on_torch.net.graph import Node
 from caffe_on_torch.net.module import total_loss
 from caffe_on_torch.net.net import Net
-from caffe_on_torch.net.passes import tune
 from caffe_on_torch.net.program import Step
+from caffe_on_torch.net.segments import Segment, keeping
 from caffe_on_torch.net.wiring import UNNAMED_TOP
 from caffe_on_torch.proto.stored import Shape
 
 Callback = Callable[[int], object]
-
-
-def _branches(count: int, x: Tensor) -> tuple[Tensor, ...]:
-    return tuple(x[...] if x.requires_grad else x for _ in range(count))
-
-
-def tune_keeping(graph: Graph, nodes: Iterable[Node], kept: Iterable[int], device: str) -> Graph:
-    """The fastest form of `nodes` that still makes these values, and each branch of a Split."""
-    nodes = (
-        replace(node, op=partial(_branches, len(node.tops))) if type(node.layer) is Split else node
-        for node in nodes
-    )
-    return tune(replace(graph, nodes=tuple(nodes), outputs={str(v): v for v in kept}), device)
 
 
 class BlobRunner:
@@ -48,8 +32,12 @@ class BlobRunner:
     numbered as in `net.layers`, and ranges include both ends.
     """
 
-    def __init__(self, net: Net, every_layer: bool = False) -> None:
-        """With `every_layer`, backward also visits the layers that no loss needs."""
+    def __init__(self, net: Net, every_layer: bool = False, owns_weights: bool = False) -> None:
+        """With `every_layer`, backward also visits the layers that no loss needs.
+
+        `owns_weights` promises that nobody writes to a weight's `.data` or `.numpy()`.
+        """
+        self.owns_weights = owns_weights
         self.net, self.layers, graph = net, net.layers, net.graph
         self.debug_info = net.debug_info
         # Each is called with the index of a layer.
@@ -68,7 +56,7 @@ class BlobRunner:
         for weighted in graph.loss_weights:
             self.loss_diff(weighted)
 
-        self._steps: dict[tuple[int, int, str], list[Step]] = {}
+        self._segments: dict[tuple[int, int, str], Segment] = {}
         self._tapes: dict[Layer, tuple[list[Tensor], Sequence[Tensor]]] = {}
         self._solver_ran = False
 
@@ -213,7 +201,7 @@ class BlobRunner:
 
     def _steps_for(self, start: int, end: int) -> list[Step]:
         key = (start, end, self.net.device.type)
-        if key not in self._steps:
+        if key not in self._segments:
             layers = [layer for layer in self.layers[start : end + 1] if layer in self._nodes]
             nodes = [self._nodes[layer] for layer in layers]
             # Only the earlier values of an in-place chain can go, and only if backward skips it.
@@ -221,9 +209,9 @@ class BlobRunner:
             for layer, node in zip(layers, nodes, strict=True):
                 kept += [reread.bottoms[0] for reread in self._rereads[layer]]
                 kept += [*node.bottoms, *node.tops] if layer in self.plan else []
-            tuned = tune_keeping(self.net.graph, nodes, kept, key[2])
-            self._steps[key] = [Step(node) for node in tuned.nodes]
-        return self._steps[key]
+            may_pack = self.owns_weights and self.plan.keys().isdisjoint(layers)
+            self._segments[key] = Segment(keeping(self.net.graph, nodes, kept), key[2], may_pack)
+        return self._segments[key].steps()
 
     def forward_range(self, start: int, end: int) -> list[tuple[Tensor, float]]:
         """`forward` with no callbacks. Returns the terms of the loss."""

@@ -12,9 +12,11 @@ from torch import Tensor
 from caffe_on_torch.layers.activations import ReLU
 from caffe_on_torch.memory import Memory, flush_views
 from caffe_on_torch.net import debug
-from caffe_on_torch.net.by_blob import BlobRunner, tune_keeping
+from caffe_on_torch.net.by_blob import BlobRunner
 from caffe_on_torch.net.module import Evaluation, total_loss
+from caffe_on_torch.net.passes import tune
 from caffe_on_torch.net.program import Program
+from caffe_on_torch.net.segments import keeping
 
 
 @dataclass
@@ -118,7 +120,7 @@ class Recorder:
             graph = self.net.graph
             kept = [*self._shown, *graph.outputs.values()]
             kept += [value for value, spent in self._watched.items() if learning and not spent]
-            tuned = tune_keeping(graph, graph.nodes, kept, key[0])
+            tuned = tune(keeping(graph, graph.nodes, kept), key[0])
             changes = {
                 index: [replace(node, op=partial(self._run_watching, node.op, node.tops))]
                 for index, node in enumerate(tuned.nodes)

@@ -151,7 +151,7 @@ def test_detections_match_a_loop(code, shared, background, top_k, keep_top_k, et
         rows = []
         for label in sorted({0, 1, 2, 3} - {background}):
             score = scores[image, label::4]
-            order = sorted(np.flatnonzero(score > 0.25), key=lambda i: -score[i])  # noqa: B023
+            order = sorted(np.flatnonzero(score > 0.25), key=lambda i: -score[i])
             order = order[:top_k] if top_k >= 0 else order
             offsets = loc[image].reshape(220, -1, 4)
             offsets = offsets[:, 0] * variances if shared else offsets[:, label]

@@ -59,8 +59,14 @@ def test_every_spelling_is_read_even_under_a_name_that_the_schema_has(block):
     for prototxt in text, format_prototxt(NetDefinition.from_text(text).param):
         net = build(prototxt)
         assert vars(net.layers[-1].options) == {
-            **{"size": -16, "gain": 2.0, "flag": True, "mode": "MAX", "dims": [1, 2, 3]},
-            **{"names": ['}"#é', "b"], "filler": constant(0.5), "inner": SimpleNamespace(depth=1)},
+            "size": -16,
+            "gain": 2.0,
+            "flag": True,
+            "mode": "MAX",
+            "dims": [1, 2, 3],
+            "names": ['}"#é', "b"],
+            "filler": constant(0.5),
+            "inner": SimpleNamespace(depth=1),
         }
         assert net([[1, 2]])["y"].tolist() == [[1.5, 2.5]]
 

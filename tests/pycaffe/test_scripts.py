@@ -7,7 +7,7 @@ import caffe as pycaffe
 NET = """tables every_blob repeated_backward gradient_ascent backward_with_no_forward
 editing_between_layers editing_weights_after_a_pass tops_do_not_follow_later_edits reshaping surgery
 sharing_and_files all_batches callbacks stages_and_memory_data python_layers process_state
-shrinking_before_a_partial_pass"""
+shrinking_before_a_partial_pass changing_weights_that_were_at_rest"""
 SOLVER = "editing_between_steps callbacks snapshots_and_sharing python_training placeholders"
 UTILITIES = "net_spec coordinates messages images classifying classifier detector"
 # Rounding differences grow over the iterations.

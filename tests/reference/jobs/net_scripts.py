@@ -139,6 +139,36 @@ def editing_weights_after_a_pass():
     return seen
 
 
+def changing_weights_that_were_at_rest():
+    """Each way of changing weights, after enough passes for any cache to fill."""
+    path = deploy()
+    for seed in (1, 2):
+        make(path, seed).save(str(seed))
+    seen = []
+
+    def run(net):
+        for shape in ((2, 3, 8, 7), (2, 3, 8, 7), (1, 3, 5, 9)):
+            net.blobs["data"].reshape(*shape)
+            net.forward(data=seeded(shape, 0))
+            seen.append([net.blobs[name].data.copy() for name in ("left", "prob")])
+        return net
+
+    run(run(caffe.Net(path, "1", caffe.TEST))).save("unchanged")
+    for name in ("conv", "bn", "scale", "left", "score"):
+        net = run(caffe.Net(path, "1", caffe.TEST))
+        held = net.params[name][0].data
+        run(net)
+        held += 0.1
+        run(net)
+    net, source = run(caffe.Net(path, "1", caffe.TEST)), caffe.Net(path, "1", caffe.TEST)
+    net.copy_from("2")
+    run(net).share_with(source)
+    run(net)
+    source.copy_from("2")
+    run(net)
+    return [seen, read("unchanged") == read("1")]
+
+
 def holding_views():
     net = make(deploy(True))
     data, weights = net.blobs["data"].data, net.params["conv"][0].data
