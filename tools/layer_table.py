@@ -5,7 +5,9 @@ import re
 import sys
 from pathlib import Path
 
-from caffe_on_torch.layers import LAYERS, Layer
+from caffe_on_torch.layers import LAYERS
+from caffe_on_torch.layers.forks.variants import classes_of
+from caffe_on_torch.proto.forks import BVLC_TYPES, FORK_TYPES
 
 PAGE = Path(__file__).parent.parent / "docs" / "layers.md"
 INTRODUCTION = """\
@@ -14,9 +16,20 @@ INTRODUCTION = """\
 <!-- Written by tools/layer_table.py from the classes' docstrings. Edit those, and run it. -->
 
 These are the {count} values that `type` can have in a prototxt. Options, defaults and the order of
-blobs are Caffe's; [caffe.proto](../caffe_on_torch/proto/caffe.proto) lists the options. Any other
-type is an error that names it, until you add it with `cot.register_layer`.
+blobs are Caffe's; [caffe.proto](../caffe_on_torch/proto/caffe.proto) and
+[forks.proto](../caffe_on_torch/proto/forks.proto) list the options. Any other type is an error that
+names it, until you [add it](own-layers.md).
+
+The last column says what judged each layer's values. Caffe 1.0 also judged gradients. OpenCV has
+none, so for the [forks' layers](forks.md) they come from plain loops written from the formulas.
 """
+# tests/layers/test_registry.py checks these against the recorded answers.
+BY_CAFFE = BVLC_TYPES.keys() - {"Clip", "Swish"} | {"DepthwiseConvolution"}
+BY_OPENCV = {
+    *("Axpy", "ConvolutionDepthwise", "DetectionOutput", "Interp", "Normalize", "NormalizeBBox"),
+    *("Permute", "PriorBox", "Proposal", "PSROIPooling", "ReLU6", "Reorg", "ROIPooling"),
+    *("ShuffleChannel", "Upsample"),
+}
 
 
 def count(allowed: int | range) -> str:
@@ -27,27 +40,35 @@ def count(allowed: int | range) -> str:
     return f"{allowed[0]} {'or' if len(allowed) == 2 else 'to'} {allowed[-1]}"
 
 
-def row(name: str, kind: type[Layer]) -> str:
+def span(counts: list[int | range]) -> int | range:
+    """What any of several layers of one name allows."""
+    ranges = [range(n, n + 1) if isinstance(n, int) else n for n in counts]
+    whole = range(min(r.start for r in ranges), max(r.stop for r in ranges))
+    return whole if len(whole) > 1 else whole.start
+
+
+def reference(name: str) -> str:
+    if name in BY_OPENCV:
+        return "OpenCV 4"
+    return "Caffe 1.0" if name in BY_CAFFE else "Formulas"
+
+
+def row(name: str) -> str:
+    kind = LAYERS[name]
     summary = " ".join((inspect.getdoc(kind) or "").split("\n\n")[0].split())
     summary = re.sub(r"([|*<])", r"\\\1", summary)
     source = f"../{kind.__module__.replace('.', '/')}.py"
-    cells = [f"[{name}]({source})", count(kind.num_bottoms), count(kind.num_tops), summary]
+    kinds = classes_of(name) if name in FORK_TYPES else [kind]
+    bottoms, tops = span([k.num_bottoms for k in kinds]), span([k.num_tops for k in kinds])
+    cells = [f"[{name}]({source})", count(bottoms), count(tops), summary, reference(name)]
     return f"| {' | '.join(cells)} |"
 
 
 def page() -> str:
-    sections: dict[str, list[str]] = {"BVLC Caffe": [], "Forks": []}
-    for name in sorted(LAYERS, key=str.lower):
-        module = LAYERS[name].__module__
-        if module.startswith("caffe_on_torch."):
-            sections["Forks" if ".forks" in module else "BVLC Caffe"].append(
-                row(name, LAYERS[name])
-            )
-    lines = [INTRODUCTION.format(count=sum(map(len, sections.values())))]
-    for title, rows in sections.items():
-        if rows:
-            lines += [f"## {title}", "", "| Type | Bottoms | Tops | What it does |"]
-            lines += ["|---|---|---|---|", *rows, ""]
+    lines = [INTRODUCTION.format(count=len(BVLC_TYPES) + len(FORK_TYPES))]
+    for title, names in (("BVLC Caffe", BVLC_TYPES), ("Forks", FORK_TYPES)):
+        lines += [f"## {title}", "", "| Type | Bottoms | Tops | What it does | Tested against |"]
+        lines += ["|---|---|---|---|---|", *map(row, sorted(names, key=str.lower)), ""]
     return "\n".join(lines)
 
 

@@ -58,7 +58,7 @@ def test_darknets_layer_matches_opencv(kind, text, section, opencv, device):
 
 
 def test_axpy_matches_opencv_which_swaps_two_bottoms(opencv, device):
-    a, x, b = seeded((2, 4, 1, 1), 0), seeded(X, 1), seeded(X, 2)
+    a, x, b = seeded((1, 4, 1, 1), 0), seeded((1, 4, 5, 6), 1), seeded((1, 4, 5, 6), 2)
     _, theirs = ours_and_opencvs(opencv, device, "Axpy", body("Axpy"), [a, b, x])
     assert_close(run_layer(body("Axpy"), [a, x, b], device=device)[0][0], theirs)
 

@@ -4,27 +4,33 @@ import torch
 from caffe_on_torch import Layer, register_layer
 from caffe_on_torch.layers import LAYERS
 from caffe_on_torch.layers.fillers import constant
+from caffe_on_torch.proto.forks import BVLC_TYPES, FORK_TYPES
 from tests.helpers import refused, run_layer
-from tests.real_caffe import RECORDINGS, Recording
-
-# Real Caffe 1.0 cannot judge these, so their tests use a formula.
-NOT_IN_THE_REFERENCE = {"Clip", "Swish"}
+from tests.real_caffe import RECORDINGS, TESTS, Recording
+from tools import layer_table
 
 
-def test_every_type_has_been_compared_with_caffe():
-    compared = set(NOT_IN_THE_REFERENCE)
-    for path in RECORDINGS.glob("*.npz"):
-        for entry in Recording(path).entries.values():
-            if isinstance(entry["answer"], dict):
-                compared.update(entry["answer"].get("types", []))
-    # The forks' types, which are one package further down, are not in the reference at all.
-    bvlc = {
-        name
-        for name, kind in LAYERS.items()
-        if kind.__module__.rpartition(".")[0] == "caffe_on_torch.layers"
+def recorded(key):
+    """The layer types in all recorded answers of one reference."""
+    entries = (e for path in RECORDINGS.glob("*.npz") for e in Recording(path).entries.values())
+    answers = (entry["answer"] for entry in entries if isinstance(entry["answer"], dict))
+    return {kind for answer in answers for kind in answer.get(key, [])}
+
+
+def test_every_type_has_been_compared_with_the_reference_in_the_table():
+    # DepthwiseConvolution is compared under Caffe's name for it.
+    assert layer_table.BY_CAFFE - recorded("types") == {"DepthwiseConvolution"}
+    assert recorded("opencv_types") == layer_table.BY_OPENCV
+    tests = "".join(path.read_text() for path in TESTS.glob("forks/test_*.py"))
+    assert [name for name in FORK_TYPES if f'"{name}"' not in tests] == []
+
+
+def test_the_parser_knows_which_types_are_built_in():
+    built_in = {
+        name for name, kind in LAYERS.items() if kind.__module__.startswith("caffe_on_torch")
     }
-    assert len(bvlc) == 61
-    assert not bvlc - compared
+    assert built_in == {*BVLC_TYPES, *FORK_TYPES}
+    assert len(BVLC_TYPES) == 61
 
 
 @register_layer("TestGain")

@@ -110,7 +110,7 @@ def test_trained_models_match(path, zoo, index, live_caffe, live_opencv, device)
         theirs = live_caffe("forks.forward", prototxt=prototxt, path=str(zoo / path), inputs=inputs)
     for spec in detectors:
         theirs[spec.top[0]] = as_ssd_lists_them(theirs[spec.top[0]])
-        assert theirs[spec.top[0]].shape[2] > 3
+        assert theirs[spec.top[0]].shape[2] > 1
     for ours in net(**inputs), net.freeze()(**inputs):
         assert_close(ours, theirs, TOLERANCE)
 

@@ -25,5 +25,9 @@ def layer_class(spec: Message) -> type[Layer]:
     return next((kind for when, kind in _VARIANTS[spec.type] if when(spec)), LAYERS[spec.type])
 
 
+def classes_of(name: str) -> list[type[Layer]]:
+    return [LAYERS[name], *(kind for _, kind in _VARIANTS[name])]
+
+
 def has_any(param: Message, *fields: str) -> bool:
     return any(map(param.HasField, fields))
