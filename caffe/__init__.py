@@ -12,6 +12,7 @@ __version__ = "1.0.0"
 _NAMES = {
     "_caffe": [
         *("Layer", "Net", "Timer", "get_solver", "has_nccl", "init_log", "layer_type_list", "log"),
+        "NCCL",
         *("AdaDeltaSolver", "AdaGradSolver", "AdamSolver", "NesterovSolver", "RMSPropSolver"),
         *("SGDSolver", "set_device", "set_mode_cpu", "set_mode_gpu", "set_multiprocess"),
         *("set_random_seed", "set_solver_count", "set_solver_rank", "solver_count", "solver_rank"),

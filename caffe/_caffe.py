@@ -1,5 +1,6 @@
 """The names of pycaffe's extension module, which scripts also reach as `caffe._caffe`."""
 
+from caffe._nccl import NCCL
 from caffe._solvers import (
     AdaDeltaSolver,
     AdaGradSolver,

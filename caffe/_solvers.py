@@ -5,6 +5,8 @@ from copy import copy
 from typing import ClassVar
 
 from caffe import _state
+from caffe._nccl import NCCL
+from caffe.io import InputError
 from caffe.pycaffe import Net
 from caffe_on_torch import solvers
 from caffe_on_torch.errors import located
@@ -27,9 +29,10 @@ class Solver:
         if self._type:
             param.ClearField("solver_type")
             param.type = self._type
-        self._solver = solvers.Solver(param, _state.device(), origin, _state.thread.stream)
+        stream, team = _state.thread.stream, _state.team()
+        self._solver = solvers.Solver(param, _state.device(), origin, stream, team=team)
         if param.random_seed >= 0:
-            _state.seed_gpus(param.random_seed)
+            _state.seed_gpus(param.random_seed + team.rank)
         runners = self._solver.keep_blobs()
         self.net, *self.test_nets = (Net._around(runner, self._solver) for runner in runners)
 
@@ -72,9 +75,15 @@ class Solver:
         net.share_with(self.net)
 
     def add_callback(
-        self, on_start: Callable[[], object], on_gradients_ready: Callable[[], object]
+        self,
+        on_start: Callable[[], object] | NCCL,
+        on_gradients_ready: Callable[[], object] | None = None,
     ) -> None:
-        """Called before and after the passes of each iteration."""
+        """Called before and after the passes of each iteration. An NCCL is already at work."""
+        if isinstance(on_start, NCCL):
+            return
+        if on_gradients_ready is None:
+            raise InputError("give two functions, on_start and on_gradients_ready, or an NCCL.")
         self._solver.on_start.append(on_start)
         self._solver.on_gradients_ready.append(on_gradients_ready)
 

@@ -9,7 +9,9 @@ import time
 import torch
 
 from caffe_on_torch import allocator, glog
+from caffe_on_torch.data.shards import WHOLE, Shard
 from caffe_on_torch.devices import gpu
+from caffe_on_torch.distributed import Team, find_team, launched_as, local_rank
 from caffe_on_torch.layers import LAYERS
 from caffe_on_torch.rng import RandomStream
 
@@ -18,13 +20,12 @@ _log = logging.getLogger("caffe_on_torch")
 
 class _Thread(threading.local):
     uses_gpu: bool | None = None  # until a mode is set, nets stay where they are
-    device_id = 0
-    solver_count = 1
-    solver_rank = 0
     multiprocess = False
 
     def __init__(self) -> None:
         self.stream = RandomStream()
+        self.device_id = local_rank() or 0
+        self.solver_rank, self.solver_count = launched_as() or WHOLE
 
 
 thread = _Thread()
@@ -91,7 +92,16 @@ def layer_type_list() -> list[str]:
 
 
 def has_nccl() -> bool:
-    return False
+    return torch.cuda.is_available() and torch.distributed.is_nccl_available()
+
+
+def shard() -> Shard:
+    return Shard(thread.solver_rank, thread.solver_count)
+
+
+def team() -> Team:
+    """Under a launcher, solvers join up by themselves. Otherwise they wait for an `NCCL`."""
+    return find_team() if shard() == launched_as() else Team(shard())
 
 
 def solver_count() -> int:

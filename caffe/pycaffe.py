@@ -8,9 +8,11 @@ from typing import Any, Self
 import numpy as np
 
 from caffe import _state
+from caffe._nccl import NCCL
 from caffe.io import Array, InputError
 from caffe_on_torch import BlobRunner, Layer, NetBuilder, Solver
 from caffe_on_torch.array_blob import ArrayBlob
+from caffe_on_torch.distributed import Team
 from caffe_on_torch.errors import CaffeError, did_you_mean
 from caffe_on_torch.files import StrPath, reading
 from caffe_on_torch.layers.data import MemoryData
@@ -59,6 +61,8 @@ class Net:
         net = builder.build_for(state, _state.thread.stream)
         if weights is not None:
             net.load_weights(weights, strict=False)
+        if net.training and _state.solver_count() > 1:
+            Team(_state.shard()).share_out(net.layers)
         net.to(_state.device())
         arrange_weights(net.graph, net.device.type)
         self._adopt(BlobRunner(net, owns_weights=True), None)
@@ -259,8 +263,10 @@ class Net:
     def before_backward(self, callback: Callback) -> None:
         self._runner.before_backward.append(callback)
 
-    def after_backward(self, callback: Callback) -> None:
-        self._runner.after_backward.append(callback)
+    def after_backward(self, callback: Callback | NCCL) -> None:
+        """An NCCL needs no callback: it follows the solver's layer_wise_reduce."""
+        if not isinstance(callback, NCCL):
+            self._runner.after_backward.append(callback)
 
 
 def _count(arrays: Mapping[str, Array]) -> int:

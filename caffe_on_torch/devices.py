@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 import torch
 
+from caffe_on_torch.distributed import local_rank
 from caffe_on_torch.errors import CaffeError
-from caffe_on_torch.precision import true_float32
+from caffe_on_torch.precision import tf32, true_float32
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.schema import Message
 
@@ -15,10 +16,10 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def working_on(device: torch.device) -> Iterator[None]:
-    """On a GPU, make it the current one and compute in true float32, for the block only."""
+def working_on(device: torch.device, precision: str = "fp32") -> Iterator[None]:
+    """On a GPU, make it the current one and use TF32 only if asked to, for the block only."""
     if device.type == "cuda":
-        with torch.cuda.device(device), true_float32():
+        with torch.cuda.device(device), tf32() if precision == "tf32" else true_float32():
             yield
     else:
         yield
@@ -33,7 +34,10 @@ def gpu(index: int) -> torch.device:
 
 
 def choose_device(asked: torch.device | str | None, solver: Message | None = None) -> torch.device:
-    """The device that was asked for, or else the solver's, or else the CPU."""
+    """The device that was asked for, or else the solver's, or else the CPU.
+
+    Under a launcher such as torchrun, the ranks of a machine take its GPUs in turn.
+    """
     device = torch.device("cpu" if asked is None else asked)
     # GPU is the field's default, but Caffe acts on it only where it is written out.
     written = solver is not None and solver.HasField("solver_mode")
@@ -41,10 +45,10 @@ def choose_device(asked: torch.device | str | None, solver: Message | None = Non
         if not torch.cuda.is_available():
             log.warning("The solver says solver_mode: GPU, but there is no GPU. Using the CPU.")
             return device
-        device = torch.device("cuda", max(solver.device_id, 0))
+        device = torch.device("cuda", max(solver.device_id, 0) + (local_rank() or 0))
     if device.type == "cuda":
         current = torch.cuda.current_device() if torch.cuda.is_available() else 0
-        device = gpu(current if device.index is None else device.index)
+        device = gpu(next(i for i in (device.index, local_rank(), current) if i is not None))
         log.info(f"GPU {device.index}: {torch.cuda.get_device_name(device)}")
     elif device.type == "cpu":
         log.info("Use CPU.")

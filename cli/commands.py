@@ -3,11 +3,13 @@
 import contextlib
 import logging
 from pathlib import Path
+from typing import Any
 
 import click
 import torch
 
-from caffe_on_torch.devices import choose_device
+from caffe_on_torch.devices import choose_device, working_on
+from caffe_on_torch.distributed import leaving_at_once_on_failure
 from caffe_on_torch.net import Net, NetBuilder, timing
 from caffe_on_torch.net.module import Evaluation
 from caffe_on_torch.net.passes import arrange_weights
@@ -22,6 +24,7 @@ from .progress import progress_bar
 log = logging.getLogger("caffe_on_torch.cli")
 
 
+@leaving_at_once_on_failure()
 def train(
     solver: str,
     gpu: str | None,
@@ -31,6 +34,7 @@ def train(
     stage: str | None = None,
     sigint_effect: str = "stop",
     sighup_effect: str = "snapshot",
+    **options: Any,
 ) -> Solver:
     param = schema.SolverParameter()
     origin = read_prototxt(solver, param)
@@ -39,13 +43,16 @@ def train(
     param.train_state.stage.extend(split(stage))
     if snapshot or weights:
         param.weights[:] = split(weights)
-    trainer = Solver(param, process.one_gpu(gpu), origin)
+    trainer = Solver(param, process.own_gpu(gpu), origin, **options)
+    if param.random_seed >= 0:  # on a GPU, and when compiled, Dropout draws from torch
+        torch.manual_seed(param.random_seed + trainer.team.rank)
     if snapshot:
         trainer.restore(snapshot)
 
     signals = process.Signals(sigint_effect, sighup_effect)
     log.info("Starting Optimization")
-    with progress_bar("Training", trainer.iter, param.max_iter, lambda: trainer.loss) as advance:
+    bar = progress_bar("Training", trainer.iter, param.max_iter, lambda: trainer.loss)
+    with bar if trainer.team.is_root else contextlib.nullcontext(lambda _: None) as advance:
 
         def poll() -> Action:
             advance(trainer.iter)
@@ -66,9 +73,15 @@ def _build(model: str, phase: str, level: int | None, stage: str | None, gpu: st
 
 
 def test(
-    model: str, weights: str, iterations: int, gpu: str | None, level: int | None, stage: str | None
+    model: str,
+    weights: str,
+    iterations: int,
+    gpu: str | None,
+    level: int | None,
+    stage: str | None,
+    **options: Any,
 ) -> None:
-    net = _build(model, "TEST", level, stage, gpu)
+    net = _build(model, "TEST", level, stage, gpu).run_with(**options)
     net.load_weights(*split(weights))
     log.info(f"Running for {iterations} iterations.")
     with progress_bar("Testing", 0, iterations) as advance:
@@ -93,8 +106,9 @@ def time(
     gpu: str | None,
     level: int | None,
     stage: str | None,
+    **options: Any,
 ) -> None:
-    net = _build(model, phase or "TRAIN", level, stage, gpu)
+    net = _build(model, phase or "TRAIN", level, stage, gpu).run_with(**options)
     timer = timing.LayerTimer(net)
     log.info("Performing Forward")
     log.info(f"Initial loss: {timer.runner.forward().item():g}")
@@ -119,7 +133,8 @@ def time(
         "Those times are layer by layer, with every blob kept. Training and testing fuse layers:"
     )
     what = "forward and backward" if timing.learns(net) else "forward only, as in testing"
-    log.info(f"Whole tuned step ({what}): {timing.time_whole(net, iterations):g} ms.")
+    with working_on(net.device, net.run_options.precision):
+        log.info(f"Whole tuned step ({what}): {timing.time_whole(net, iterations):g} ms.")
     log.info("*** Benchmark ends ***")
 
 

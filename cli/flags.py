@@ -18,7 +18,7 @@ CAFFE_FLAGS: dict[str, dict[str, Any]] = {
     "model": {"metavar": "FILE", "help": "The net's prototxt."},
     "snapshot": {"metavar": "FILE", "help": "A .solverstate to resume from."},
     "weights": {"metavar": "FILE[,...]", "help": "Weights to load, by layer name, in order."},
-    "gpu": {"metavar": "ID", "help": "Run on this GPU."},
+    "gpu": {"metavar": "ID[,...]|all", "help": "Run on this GPU. Training can use several."},
     "iterations": {"type": click.IntRange(min=1), "default": 50, "help": "Batches to run."},
     "phase": {"metavar": "TRAIN|TEST", "help": "The net's phase.  [default: TRAIN]"},
     "level": {
@@ -29,6 +29,13 @@ CAFFE_FLAGS: dict[str, dict[str, Any]] = {
     "stage": {"metavar": "NAME[,...]", "help": "The net's stages."},
     "sigint_effect": {"type": _EFFECT, "default": "stop", "help": "What Ctrl-C does."},
     "sighup_effect": {"type": _EFFECT, "default": "snapshot", "help": "What SIGHUP does."},
+    # These two are ours.
+    "precision": {
+        "type": click.Choice(["fp32", "tf32", "bf16"]),
+        "default": "fp32",
+        "help": "tf32 and bf16 trade digits for speed. Weights stay float32.",
+    },
+    "compile": {"is_flag": True, "default": False, "help": "Run the net through torch.compile."},
 }
 
 BACKEND = click.Choice(["lmdb", "leveldb"], case_sensitive=False)
@@ -51,7 +58,7 @@ TOOL_FLAGS: dict[str, dict[str, Any]] = {
     "encoded": _BOOLEAN | {"help": "Store image files rather than pixels."},
     "encode_type": {"metavar": "png|jpg|...", "default": "", "help": "Store files of this type."},
 }
-_BOOLEANS = [name for name, settings in TOOL_FLAGS.items() if "is_flag" in settings]
+_BOOLEANS = [name for name, settings in (CAFFE_FLAGS | TOOL_FLAGS).items() if "is_flag" in settings]
 
 # glog's, which also come from GLOG_<name> in the environment.
 LOG_FLAGS: dict[str, dict[str, Any]] = {
@@ -63,6 +70,10 @@ _IDLE_BOOLEANS = ("logtostderr", "alsologtostderr", "colorlogtostderr", "stop_lo
 _IDLE_VALUES = ("v", "vmodule", "stderrthreshold", "logbuflevel", "logbufsecs", "max_log_size")
 
 
+def _spelling(name: str) -> str:
+    return f"--{name}/--no{name}" if name in _BOOLEANS else f"--{name}"
+
+
 def tool_options(*used: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command these of the tools' flags, and the log's."""
 
@@ -70,8 +81,7 @@ def tool_options(*used: str) -> Callable[[Callable[..., None]], Callable[..., No
         for name, settings in reversed(LOG_FLAGS.items()):
             command = click.option(f"--{name}", envvar=f"GLOG_{name}", **settings)(command)
         for name in reversed(used):
-            spelling = f"--{name}/--no{name}" if name in _BOOLEANS else f"--{name}"
-            command = click.option(spelling, **TOOL_FLAGS[name])(command)
+            command = click.option(_spelling(name), **TOOL_FLAGS[name])(command)
         return command
 
     return decorate
@@ -86,7 +96,7 @@ def options(*used: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
             settings: dict[str, Any] = CAFFE_FLAGS[name] | {"show_default": True}
             if name not in used:
                 settings = {"hidden": True, "expose_value": False}
-            command = click.option(f"--{name}", **settings)(command)
+            command = click.option(_spelling(name), **settings)(command)
         return command
 
     return decorate

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,8 @@ from caffe_on_torch import CaffeError, __version__, allocator, glog
 from . import flags, tools
 
 log = logging.getLogger("caffe_on_torch.cli")
+
+_RUNNING = ("gpu", "precision", "compile", "level", "stage")
 
 
 @click.group(commands=tools.COMMANDS)
@@ -30,17 +33,20 @@ def _run(
     for flag in required:
         if not given[flag]:
             raise click.UsageError(f"--{flag} is required.")
+    if name == "train" and os.environ.get("LOCAL_RANK") and os.environ.get("RANK", "0") != "0":
+        log_dir, minloglevel = None, 2  # only rank 0 logs
     glog.start(log_dir, minloglevel)
-    from . import commands
+    from . import commands, process, workers
 
     allocator.keep_freed_memory()
-    getattr(commands, name)(**given)
+    if name == "train" and (count := process.workers_needed(given["gpu"])):
+        workers.launch(count, click.get_current_context().obj)
+    else:
+        getattr(commands, name)(**given)
 
 
 @cot.command()
-@flags.options(
-    "solver", "snapshot", "weights", "gpu", "level", "stage", "sigint_effect", "sighup_effect"
-)
+@flags.options("solver", "snapshot", "weights", *_RUNNING, "sigint_effect", "sighup_effect")
 def train(**given: Any) -> None:
     """Train or fine-tune a model."""
     if given["snapshot"] and given["weights"]:
@@ -49,14 +55,14 @@ def train(**given: Any) -> None:
 
 
 @cot.command()
-@flags.options("model", "weights", "iterations", "gpu", "level", "stage")
+@flags.options("model", "weights", "iterations", *_RUNNING)
 def test(**given: Any) -> None:
     """Score a model."""
     _run("test", ["model", "weights"], **given)
 
 
 @cot.command()
-@flags.options("model", "iterations", "phase", "gpu", "level", "stage")
+@flags.options("model", "iterations", "phase", *_RUNNING)
 def time(**given: Any) -> None:
     """Time each layer, and the whole tuned step."""
     _run("time", ["model"], **given)
@@ -79,8 +85,8 @@ def demo(**given: Any) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        respelled = flags.respell(sys.argv[1:] if arguments is None else arguments)
-        cot.main(respelled, "cot", standalone_mode=False)
+        arguments = sys.argv[1:] if arguments is None else arguments
+        cot.main(flags.respell(arguments), "cot", standalone_mode=False, obj=arguments)
     except click.ClickException as error:
         error.show()
         sys.exit(1)  # as gflags does

@@ -8,10 +8,12 @@ import click
 import torch
 
 from caffe_on_torch.devices import gpu
+from caffe_on_torch.distributed import launched_as, local_rank
 from caffe_on_torch.errors import CaffeError
 from caffe_on_torch.solvers import Action
 
 from .flags import split
+from .workers import orphaned
 
 
 def gpus(flag: str) -> list[torch.device]:
@@ -24,11 +26,23 @@ def gpus(flag: str) -> list[torch.device]:
         raise click.UsageError(f"--gpu is {flag!r}; give a GPU's number, or `all`.") from None
 
 
-def one_gpu(flag: str | None) -> torch.device | None:
+def workers_needed(flag: str | None) -> int:
+    """How many processes `cot train` must start: none if this one will do, or is one of them."""
     devices = gpus(flag or "")
-    if len(devices) > 1:
-        raise CaffeError(f"--gpu {flag}: training on several GPUs is not supported. Name one.")
-    return devices[0] if devices else None
+    if len(set(devices)) < len(devices):
+        raise click.UsageError(f"--gpu is {flag!r}; name each GPU once.")
+    return len(devices) if len(devices) > 1 and not launched_as() else 0
+
+
+def own_gpu(flag: str | None) -> torch.device | None:
+    """The ranks of a machine take the flag's GPUs in turn."""
+    devices, place = gpus(flag or ""), local_rank() or 0
+    if 0 < len(devices) <= place:
+        raise CaffeError(
+            f"--gpu {flag} names {len(devices)} GPUs, but this is process {place + 1} on its "
+            "machine. Name one GPU for each process."
+        )
+    return devices[place] if devices else None
 
 
 class Signals:
@@ -45,4 +59,6 @@ class Signals:
         self._asked.append(Action(self._effects[signal.Signals(number).name]))
 
     def poll(self) -> Action:
-        return self._asked.popleft() if self._asked else Action.NONE
+        if self._asked:
+            return self._asked.popleft()
+        return Action.STOP if orphaned() else Action.NONE

@@ -10,6 +10,7 @@ import numpy as np
 
 from caffe_on_torch.data.datum import Image, Record
 from caffe_on_torch.data.parallel import parallel_map
+from caffe_on_torch.data.shards import WHOLE, Shard
 from caffe_on_torch.data.stores import RecordStore, cycle, decode_record, record_place
 from caffe_on_torch.data.transformer import Cropper, Crops
 from caffe_on_torch.proto.stored import Floats, Shape
@@ -27,6 +28,7 @@ class DatabaseBatches:
     batch_size: int
     cropper: Cropper
     color: bool | None  # forced on encoded images
+    shard: Shard = WHOLE
 
     def start(self, skip: int, stream: RandomStream) -> tuple[Position, Shape]:
         """The position after `skip` records, and the shape of the batch that begins there."""
@@ -43,8 +45,8 @@ class DatabaseBatches:
         stream = RandomStream(0)
         stream.state = random_state = position.random_state
         while True:
-            batch = list(islice(records, self.batch_size))
-            images, labels = self._decode(batch)
+            batch = list(islice(records, self.batch_size * self.shard.ranks))
+            images, labels = self._decode(batch[self.shard.own()])
             crops = self.cropper(images, stream)
             if self.cropper.is_random:
                 random_state = stream.state

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from caffe_on_torch.data.parallel import parallel_map
 from caffe_on_torch.data.recycling import Recycler
+from caffe_on_torch.data.shards import WHOLE, Shard
 from caffe_on_torch.errors import DataError, did_you_mean
 from caffe_on_torch.files import reading, working_directory_hint
 from caffe_on_torch.proto.stored import Floats, Shape
@@ -84,10 +85,12 @@ class HDF5Batches:
     row_shapes: list[Shape]
     batch_size: int
     shuffle_seed: int | None
+    shard: Shard = WHOLE
 
     def batches(self, position: Position) -> Iterator[tuple[Arrays, Position]]:
         memories = [Recycler() for _ in self.names]
-        done = 0
+        wanted = self.batch_size * self.shard.ranks
+        passed = done = 0  # rows of all ranks' batches, and of this one's
         held: Part | None = None
         for at, part in self._parts(position):
             if part != held:
@@ -96,18 +99,20 @@ class HDF5Batches:
             order = self._order(len(arrays[0]), *at[:3], 1)
             row = at.row
             while row < len(order):
-                if not done:
+                if not passed:
                     shapes = ((self.batch_size, *shape) for shape in self.row_shapes)
                     batch = list(map(Recycler.empty, memories, shapes, (a.dtype for a in arrays)))
-                rows = np.asarray(order[row : row + self.batch_size - done])
+                run = np.asarray(order[row : row + wanted - passed])
+                rows = run[self.shard.own(passed)]
                 for top, array in enumerate(arrays):
                     if batch[top].dtype != array.dtype:  # a batch may span files of two types
                         batch[top] = _widened(batch[top], done)
                         batch[top][done : done + len(rows)] = array[rows]
                     else:
                         _gather(array, rows, batch[top][done : done + len(rows)])
-                row, done = row + len(rows), (done + len(rows)) % self.batch_size
-                if not done:
+                row, passed = row + len(run), (passed + len(run)) % wanted
+                done = (done + len(rows)) % self.batch_size
+                if not passed:
                     yield batch, at._replace(row=row)
 
     def _order(self, length: int, *place: int) -> range | NDArray[np.int64]:

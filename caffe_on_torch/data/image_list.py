@@ -1,7 +1,7 @@
 """Batches from a list of image files."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from caffe_on_torch.data.datum import Image
 from caffe_on_torch.data.images import read_picture
 from caffe_on_torch.data.lists import ListedImage
 from caffe_on_torch.data.parallel import parallel_map
+from caffe_on_torch.data.shards import WHOLE, Shard
 from caffe_on_torch.data.transformer import Cropper, Crops
 from caffe_on_torch.errors import located
 from caffe_on_torch.proto.stored import Floats, Shape
@@ -48,6 +49,7 @@ class ImageListBatches:
     new_size: tuple[int, int]
     batch_size: int
     cropper: Cropper
+    shard: Shard = field(default=WHOLE, kw_only=True)
 
     def start(self, skip: int, shuffle_seed: int | None, crop_seed: int) -> tuple[Position, Shape]:
         """The position after `skip` images, and the shape of the batch that begins there."""
@@ -64,12 +66,13 @@ class ImageListBatches:
         stream.state = crop_state
         while True:
             batch: list[ListedImage] = []
-            while missing := self.batch_size - len(batch):
+            while missing := self.batch_size * self.shard.ranks - len(batch):
                 taken = order[done : done + missing].tolist()
                 batch += [self.images[index] for index in taken]
                 done = (done + len(taken)) % len(order)
                 if done == 0 and shuffle_state is not None:
                     order, shuffle_state = shuffled(order, shuffle_state)
+            batch = batch[self.shard.own()]
             crops = self.cropper(self._read(batch), stream)
             labels = np.array([item.label for item in batch], np.float32)
             yield (crops, labels), Position(order, done, shuffle_state, stream.state)

@@ -15,7 +15,7 @@ class ShuffledStore:
     """A store without end. Each key gains the count of records read, to resume from."""
 
     def __init__(self, store: RecordStore, seed: int) -> None:
-        self.path, self._store, self._seed = store.path, store, seed
+        self.path, self._store, self.seed = store.path, store, seed
         self._keys = store.keys()
 
     def keys(self) -> list[bytes]:
@@ -26,7 +26,7 @@ class ShuffledStore:
             return
         done = 0 if after is None else int(after.rpartition(_MARK)[2])
         for epoch in itertools.count(done // len(self._keys)):
-            order = np.random.RandomState([self._seed, epoch]).permutation(len(self._keys))
+            order = np.random.RandomState([self.seed, epoch]).permutation(len(self._keys))
             for index in order[done % len(order) :]:
                 previous = self._keys[index - 1] if index else None
                 key, value = next(self._store.records(previous, views))

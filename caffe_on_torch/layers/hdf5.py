@@ -3,12 +3,15 @@
 import copy
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from caffe_on_torch.data.lists import read_lines
 from caffe_on_torch.data.prefetch import DEPTH, Prefetcher
+from caffe_on_torch.data.shards import Agree, Shard
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers.base import Layer, at_least, register_layer
 from caffe_on_torch.layers.data import Source, positive
@@ -42,6 +45,11 @@ class HDF5Data(Source):
         self.shapes = [(batch_size, *row) for row in rows]
         self.batches = Prefetcher(source, hdf5.Position(), DEPTH)
 
+    def take_shard(self, shard: Shard, agree: Agree) -> None:
+        source: Any = self.batches.source
+        source = replace(source, shard=shard, shuffle_seed=agree(source.shuffle_seed))
+        self.batches = Prefetcher(source, self.batches.position, DEPTH)
+
     def differences(self, *bottoms: Shape) -> Iterator[str]:
         if self.spec.hdf5_data_param.shuffle:
             yield "shuffle follows random_seed here; Caffe has one fixed order for every run."
@@ -62,6 +70,11 @@ class HDF5Output(Layer):
         if not self.spec.hdf5_output_param.file_name:
             raise DefinitionError("there is no file_name. Give one in hdf5_output_param.")
         self.rows_written = 0
+        self.writes = True
+
+    def take_shard(self, shard: Shard, agree: Agree) -> None:
+        """The file has one name, so it gets rank 0's batches."""
+        self.writes = shard.rank == 0
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         if len({(*shape, 1)[0] for shape in bottoms}) > 1:
@@ -78,7 +91,7 @@ class HDF5Output(Layer):
             x.detach().to("cpu", torch.float32).reshape(*x.shape, *[1] * (4 - x.ndim)).numpy()
             for x in bottoms
         )
-        if data.size and label.size:
+        if self.writes and data.size and label.size:
             path = self.spec.hdf5_output_param.file_name
             hdf5.write_rows(path, {"data": data, "label": label}, self.rows_written)
             self.rows_written += len(data)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from caffe_on_torch.data.image_list import ImageListBatches
 from caffe_on_torch.data.images import check_new_size, opencv
 from caffe_on_torch.data.lists import read_image_list
 from caffe_on_torch.data.prefetch import DEPTH, Prefetcher
+from caffe_on_torch.data.shards import Agree, Shard
 from caffe_on_torch.data.stores import RecordStore, open_store
 from caffe_on_torch.data.transformer import (
     Crops,
@@ -52,6 +54,13 @@ class TransformedImages(ImageSource):
     shapes_vary = True
     batches: Prefetcher[tuple[Crops, Floats]]
     normaliser: Normaliser
+
+    def take_shard(self, shard: Shard, agree: Agree) -> None:
+        """Read in rank 0's order. Crops and mirrors, the position's last field, stay our own."""
+        source: Any = self.batches.source
+        *order, crops = own = self.batches.position
+        position = type(own)(*agree(order), crops)
+        self.batches = Prefetcher(replace(source, shard=shard), position, self.batches.depth)
 
     def forward(self) -> list[Tensor]:
         crops, labels = next(self.batches)

@@ -26,7 +26,7 @@ class FrozenNet(GraphModule):
         net.eval().requires_grad_(False)
         graph = freeze(net.graph, net.device.type)
         super().__init__(net.source, graph, [x for node in graph.nodes for x in node.layers])
-        self._anchor = net._anchor
+        self._anchor, self.run_options = net._anchor, net.run_options
         self._replay: Replay[dict[str, Tensor]] = Replay()
         self.eval()
 
@@ -46,7 +46,7 @@ class FrozenNet(GraphModule):
             if self._sources or not self.can_replay() or not _on_default_stream(self.device):
                 return run(tensors)
             with _replaying, working_on(self.device):
-                key = (*inputs, torch.is_inference_mode_enabled())
+                key = (*inputs, self.run_options, torch.is_inference_mode_enabled())
                 return {name: top.clone() for name, top in self._replay(run, tensors, key).items()}
 
 

@@ -24,12 +24,15 @@ def load(
     outputs: Iterable[str] | None = None,
     strict: bool = True,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "fp32",
+    compile: bool = False,
 ) -> Net:
     """A Caffe net as an nn.Module, with the weights of a file or else of its fillers.
 
     `outputs` names the blobs to return, and the layers that they do not need are not run. With
     `strict`, a layer that the file has no weights for is an error. `input_shapes` overrides the
     prototxt's; an input without one is taken for an image with the channels the weights need.
+    For `precision` and `compile`, see `Net.run_with`.
     """
     definition, given = NetDefinition.of(prototxt), dict(input_shapes or {})
     guessed = {
@@ -43,7 +46,7 @@ def load(
         net = builder.build(phase, level, stages, outputs=outputs)
         if weights is not None:
             net.load_weights(weights, strict=strict)
-    return net
+    return net.run_with(precision, compile)
 
 
 def read_weights(path: StrPath) -> dict[str, list[Tensor]]:

@@ -1,17 +1,23 @@
 """A graph as an nn.Module: what a Net and its frozen copy have in common."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from caffe_on_torch.devices import working_on
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers import Layer
+from caffe_on_torch.net.compiled import compile_stretches
 from caffe_on_torch.net.graph import Graph
-from caffe_on_torch.net.passes import tune
+from caffe_on_torch.net.passes import rewrite_across, tune, tune_each
+from caffe_on_torch.net.passes.bfloat16 import use_bfloat16, widen
 from caffe_on_torch.net.program import Program, Step
+from caffe_on_torch.precision import check_precision
 from caffe_on_torch.proto.stored import Shape
 
 
@@ -20,9 +26,15 @@ class Evaluation(NamedTuple):
     outputs: dict[str, Tensor]
 
 
+class RunOptions(NamedTuple):
+    precision: str = "fp32"
+    compile: bool = False
+
+
 class GraphModule(nn.Module):
     _anchor: Tensor
     _tune = staticmethod(tune)
+    run_options = RunOptions()
 
     def __init__(self, source: str, graph: Graph, layers: Iterable[Layer]) -> None:
         super().__init__()
@@ -30,7 +42,7 @@ class GraphModule(nn.Module):
         self.graph = graph
         # Follows .to() and .double(), even in a net without weights.
         self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
-        self._tuned: dict[str, Program] = {}
+        self._tuned: dict[str | None, Program] = {}
         self._sources = [Step(node) for node in graph.nodes if node.is_source]
         self._replayable = all(
             node.is_source or all(map(_only_launches_kernels, node.layers)) for node in graph.nodes
@@ -58,6 +70,12 @@ class GraphModule(nn.Module):
     def output_names(self) -> list[str]:
         return list(self.graph.outputs)
 
+    def run_with(self, precision: str = "fp32", compile: bool = False) -> Self:
+        """Compute in fp32, tf32 or bf16, and through torch.compile or not. Weights stay float32."""
+        self.run_options = RunOptions(check_precision(precision), compile)
+        self._tuned.clear()
+        return self
+
     def forward(self, /, *inputs: Any, **named: Any) -> dict[str, Tensor]:
         """Run the net on tensors or arrays, given by position or name; return its outputs."""
         names = list(self.graph.inputs)
@@ -71,7 +89,7 @@ class GraphModule(nn.Module):
         return self._outputs(dict(zip(given, tensors, strict=True)))
 
     def _outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-        outputs, _ = self._program().run(inputs, self._modules, {})
+        outputs, _ = self._run(inputs, {})
         return {name: top.contiguous() for name, top in outputs.items()}
 
     def evaluate(
@@ -87,8 +105,22 @@ class GraphModule(nn.Module):
         for name, shape in self.input_shapes.items():
             if name not in inputs:
                 inputs[name] = self._anchor.new_zeros(shape)
-        outputs, losses = self._program().run(inputs, self._modules, fetched or {})
+        outputs, losses = self._run(inputs, fetched or {})
         return Evaluation(total_loss(losses, self._anchor), outputs)
+
+    def _run(
+        self, inputs: Mapping[str, Tensor], fetched: Mapping[int, Tensor]
+    ) -> tuple[dict[str, Tensor], list[tuple[Tensor, float]]]:
+        precision = self.run_options.precision
+        if self.run_options == RunOptions() or torch.compiler.is_compiling():
+            outputs, losses = self._program().run(inputs, self._modules, fetched)
+        else:
+            with working_on(self.device, precision):
+                outputs, losses = self._program().run(inputs, self._modules, fetched)
+        if precision == "bf16":
+            outputs = {name: widen(top) for name, top in outputs.items()}
+            losses = [(widen(top), weight) for top, weight in losses]
+        return outputs, losses
 
     def fetch(self) -> dict[int, Tensor]:
         """Run only the data layers. Gives their tops by the index of the value."""
@@ -135,12 +167,32 @@ class GraphModule(nn.Module):
         return True
 
     def _program(self) -> Program:
-        if not self.runs_tuned():
+        kind = self.device.type if self.runs_tuned() else None
+        if kind is None and self.run_options.precision != "bf16":
             return self._plain
-        kind = self.device.type
         if kind not in self._tuned:
-            self._tuned[kind] = Program(self._tune(self.graph, kind))
+            self._tuned[kind] = Program(self._graph_for(kind))
         return self._tuned[kind]
+
+    def _graph_for(self, kind: str | None) -> Graph:
+        """Tuned for this kind of device; for none, with each layer called as a module."""
+        precision, compile = self.run_options
+        finish = use_bfloat16 if precision == "bf16" else lambda graph: graph
+        if kind is None:
+            calls = {
+                index: [replace(node, op=partial(self._call, self._keys[node.layers[0]]))]
+                for index, node in enumerate(self.graph.nodes)
+                if node.layers
+            }
+            return finish(self.graph.rewritten(calls))
+        if not compile:
+            # A frozen net's own kernels are float32.
+            return finish((tune if precision == "bf16" else self._tune)(self.graph, kind))
+        graph = rewrite_across(self.graph)
+        return compile_stretches(finish(graph), finish(tune_each(graph, kind)))
+
+    def _call(self, key: str, *bottoms: Tensor) -> Any:
+        return getattr(self, key)(*bottoms)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # torch would give each layer its own copy of a buffer that they share.

@@ -29,7 +29,8 @@ class Step:
         try:
             tops = _several(op(*bottoms))
         except CaffeError as error:
-            error.locate(self.node.layers[0].place)
+            if self.node.layers:
+                error.locate(self.node.layers[0].place)
             raise
         except Exception as error:
             error.add_note(f"in {self.node.layers[0].place if self.node.layers else 'a net'}")

@@ -26,7 +26,8 @@ class ReplayedUpdate(Update):
         return tuple((tensor.data_ptr(), tensor.requires_grad) for tensor in self.tensors)
 
     def compute_gradients(self, batches: Sequence[dict[int, Tensor]] | None = None) -> Evaluation:
-        if not self.passes.can_replay() or any(tensor._backward_hooks for tensor in self.tensors):
+        hooked = self.before_last_pass or any(tensor._backward_hooks for tensor in self.tensors)
+        if hooked or not self.passes.can_replay():
             return super().compute_gradients()
         fetched = [self.passes.fetch() for _ in range(self.param.iter_size)]
 
@@ -35,7 +36,8 @@ class ReplayedUpdate(Update):
             result = Update.compute_gradients(self, [{v: next(tops) for v in f} for f in fetched])
             return result, [tensor.grad for tensor in self.tensors]
 
-        key = (self._weights(), self.passes, tuple(layer.training for layer in self.net.layers))
+        phases = tuple(layer.training for layer in self.net.layers)
+        key = (self._weights(), self.passes, phases, self.net.run_options)
         result, gradients = self._gradients(passes, [x for f in fetched for x in f.values()], key)
         self._show(gradients)
         return result._replace(loss=result.loss.clone())

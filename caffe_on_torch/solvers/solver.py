@@ -7,12 +7,13 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from itertools import compress
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from caffe_on_torch.devices import choose_device, working_on
+from caffe_on_torch.distributed import Group, Team, find_team
 from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.memory import flush_views, memories_of, settle_views
@@ -25,7 +26,7 @@ from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.text import Origin, format_prototxt, read_prototxt
 from caffe_on_torch.proto.upgrade import upgrade_solver
 from caffe_on_torch.rng import RandomStream
-from caffe_on_torch.solvers import scores, snapshots
+from caffe_on_torch.solvers import parallel, scores, snapshots
 from caffe_on_torch.solvers.nets import build_nets
 from caffe_on_torch.solvers.optimizer import SOLVERS
 from caffe_on_torch.solvers.rates import Schedule
@@ -54,11 +55,18 @@ class Solver:
         device: torch.device | str | None = None,
         origin: Origin | None = None,
         stream: RandomStream | None = None,
+        *,
+        precision: str = "fp32",
+        compile: bool = False,
+        team: Team | None = None,
     ) -> None:
         """`device` overrides solver_mode and device_id. `origin` is where `param` is from.
 
-        Random numbers come from `stream`, if there is one, and random_seed seeds it.
+        Random numbers come from `stream`, if there is one, and random_seed seeds it. For
+        `precision` and `compile`, see `Net.run_with`. `team` is by default all the processes that
+        were launched together; give `Team()` to train alone among them.
         """
+        team = team or find_team()
         self.param = param = schema.SolverParameter.FromString(param.SerializeToString())
         self.snapshot_prefix = snapshots.resolve_prefix(param, origin.name if origin else None)
         origin = origin or Origin("<solver>")
@@ -69,13 +77,13 @@ class Solver:
             self.device = choose_device(device, param)
         log.info(f"Initializing solver from parameters: \n{format_prototxt(param).rstrip()}")
 
-        seed = param.random_seed if param.random_seed >= 0 else None
+        seed = param.random_seed + team.rank if param.random_seed >= 0 else None
         if stream and seed is not None:
             stream.seed(seed)
         stream = stream or RandomStream(seed)
         self.net, self.test_nets = build_nets(param, origin, stream)
         for net in (self.net, *self.test_nets):
-            net.to(self.device)
+            net.to(self.device).run_with(precision, compile)
             net.debug_info = param.debug_info
         arrange_weights(self.net.graph, self.device.type)
         self._shared = [weights.pair_up(net.layers, self.net.layers) for net in self.test_nets]
@@ -84,6 +92,7 @@ class Solver:
             self._make_update()
         if param.debug_info:
             self.keep_blobs()
+        self.join(team)
         log.info("Solver scaffolding done.")
 
         self.iter = 0
@@ -99,10 +108,28 @@ class Solver:
                 self.load_weights(path.strip())
 
     @classmethod
-    def from_file(cls, path: StrPath, device: torch.device | str | None = None) -> Self:
+    def from_file(
+        cls, path: StrPath, device: torch.device | str | None = None, **options: Any
+    ) -> Self:
+        """`options` are the constructor's: precision, compile and team."""
         param = schema.SolverParameter()
         origin = read_prototxt(path, param)
-        return cls(param, device, origin)
+        return cls(param, device, origin, **options)
+
+    def join(self, team: Team) -> None:
+        """Train on this rank's records, with gradients averaged over the team."""
+        self.team, self._is_level = team, False
+        self._averager = parallel.Averager(team) if isinstance(team, Group) else None
+        team.share_out(self.net.layers)
+
+    def copy_from_root(self) -> None:
+        """Take rank 0's weights, history and iteration, as the first step does by itself."""
+        if isinstance(self.team, Group):
+            with working_on(self.device):
+                parallel.copy_from_root(self.team, self._update)
+            progress = self.team.from_root((self.iter, self.schedule.current_step))
+            self.iter, self.schedule.current_step = progress
+        self._is_level = True
 
     def _make_update(self) -> None:
         self.optimizer = make_optimizer(self.net, self.param)
@@ -162,14 +189,24 @@ class Solver:
         log.info(f"Learning Rate Policy: {param.lr_policy}")
         if resume is not None:
             self.restore(resume)
-        if param.snapshot_after_train:
-            snapshots.prepare_folder(self.snapshot_prefix)
+        self._prepare(param.snapshot_after_train)
         self.step(param.max_iter - self.iter)
         if param.snapshot_after_train and not self._due(param.snapshot):
             self.snapshot()
         if self._stopped:
             log.info("Optimization stopped early.")
-            return
+        else:
+            self._finish()
+        self.team.any(True, patient=True)  # so that the snapshot is there when any rank returns
+
+    def _prepare(self, will_snapshot: bool) -> None:
+        if will_snapshot and self.team.is_root:
+            snapshots.prepare_folder(self.snapshot_prefix)
+        if not self._is_level:
+            self.copy_from_root()
+
+    def _finish(self) -> None:
+        param = self.param
         if self._due(param.display):
             with torch.no_grad():
                 self._losses.append(self._update.passes.evaluate().loss)
@@ -182,18 +219,18 @@ class Solver:
     def step(self, iterations: int = 1) -> None:
         """Train for this many iterations, with the tests, displays and snapshots that fall due."""
         param = self.param
-        if param.snapshot > 0:
-            snapshots.prepare_folder(self.snapshot_prefix)
+        self._prepare(param.snapshot > 0)
         self._losses.clear()
         self._stopped = False
-        with working_on(self.device):
+        with working_on(self.device, self.net.run_options.precision):
             for _ in range(iterations):
                 if self._due(param.test_interval) and (self.iter or param.test_initialization):
                     self.test_all()
+                    (self._stopped,) = self.team.any(self._stopped, patient=True)
                     if self._stopped:
                         break
                 self._iterate()
-                if not self._obey_poll(snapshot_anyway=self._due(param.snapshot)):
+                if not self._obey_poll(self.team, snapshot_anyway=self._due(param.snapshot)):
                     break
 
     def _iterate(self) -> None:
@@ -203,7 +240,8 @@ class Solver:
         if recorder := self._recorders.get(self.net):
             recorder.runner.debug_info = display and self.param.debug_info
         flush_views()
-        result = self._update.compute_gradients()
+        update, averager = self._update, self._averager
+        result = averager.compute_gradients(update) if averager else update.compute_gradients()
         self._publish()
         self._losses.append(result.loss)
         if display:
@@ -229,7 +267,7 @@ class Solver:
     def _apply_update(self) -> None:
         display = self._due(self.param.display)
         if self.schedule.watches_loss:
-            self.schedule.observe(self.iter, self.loss or 0)
+            self.schedule.observe(self.iter, self.team.from_root(self.loss or 0))
         rate = self.schedule.rate(self.iter)
         if display:
             log.info(f"Iteration {self.iter}, lr = {rate:g}")
@@ -260,7 +298,7 @@ class Solver:
 
     def test_all(self) -> None:
         for index in range(len(self.test_nets)):
-            if not self._stopped:
+            if self.team.is_root and not self._stopped:
                 self.test(index)
 
     def test(self, index: int = 0) -> dict[str, Tensor]:
@@ -281,7 +319,12 @@ class Solver:
         return mean.outputs
 
     def snapshot(self) -> str:
-        """Write the .caffemodel and .solverstate for this iteration; return the latter's path."""
+        """Write the .caffemodel and .solverstate for this iteration; return the latter's path.
+
+        Only rank 0 writes. On the others the path is empty.
+        """
+        if not self.team.is_root:
+            return ""
         step = self.schedule.current_step
         return snapshots.write(
             self.net, self.optimizer, self.param, self.snapshot_prefix, self.iter, step
@@ -298,12 +341,13 @@ class Solver:
     def _due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
 
-    def _obey_poll(self, snapshot_anyway: bool = False) -> bool:
-        """Act on `poll`, and say whether to go on."""
+    def _obey_poll(self, team: Team | None = None, snapshot_anyway: bool = False) -> bool:
+        """Act on `poll`, or on that of any rank of `team`, and say whether to go on."""
         action = self.poll()
-        if snapshot_anyway or action is Action.SNAPSHOT:
+        asked = [action is Action.SNAPSHOT, action is Action.STOP]
+        snapshot, self._stopped = team.any(*asked) if team else asked
+        if snapshot_anyway or snapshot:
             self.snapshot()
-        self._stopped = action is Action.STOP
         return not self._stopped
 
 

@@ -1,6 +1,6 @@
 """The arithmetic of one iteration: forward and backward passes, clipping, and the update."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,7 @@ class Update:
         self.keep_updates: bool = param.snapshot_diff  # in each weight's diff, as Caffe does
         self.tensors = [learnable.tensor for learnable in net.learnables]
         self.norm: Tensor | None = None  # of the last gradients, before clipping
+        self.before_last_pass: Callable[[], object] | None = None
         self._zeros: dict[int, Tensor] = {}
 
     def compute_gradients(self, batches: Sequence[dict[int, Tensor]] | None = None) -> Evaluation:
@@ -49,7 +50,9 @@ class Update:
         for tensor in self.tensors:
             tensor.grad = None
         losses = []
-        for fetched in batches or [{}] * self.param.iter_size:
+        for number, fetched in enumerate(batches or [{}] * self.param.iter_size, 1):
+            if self.before_last_pass and number == self.param.iter_size:
+                self.before_last_pass()
             with torch.enable_grad():
                 loss, outputs = self.passes.evaluate(fetched=fetched)
             if loss.requires_grad:

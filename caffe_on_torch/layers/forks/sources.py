@@ -6,6 +6,7 @@ from torch import Tensor
 from caffe_on_torch.data.dense import DenseBatches, RandomWindow, read_pairs
 from caffe_on_torch.data.images import check_new_size
 from caffe_on_torch.data.prefetch import DEPTH, Prefetcher
+from caffe_on_torch.data.shards import Agree, Shard
 from caffe_on_torch.data.shuffling import ShuffledStore
 from caffe_on_torch.data.stores import RecordStore
 from caffe_on_torch.data.transformer import make_transformer
@@ -22,7 +23,12 @@ class ShuffledData(Data):
     """Data, in a new random order on each pass."""
 
     def open(self) -> RecordStore:
-        return ShuffledStore(super().open(), int(self.stream.words(1)[0]))
+        self.store = ShuffledStore(super().open(), int(self.stream.words(1)[0]))
+        return self.store
+
+    def take_shard(self, shard: Shard, agree: Agree) -> None:
+        self.store.seed = agree(self.store.seed)
+        super().take_shard(shard, agree)
 
 
 @register_layer("DenseImageData")

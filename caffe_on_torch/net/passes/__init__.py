@@ -25,9 +25,13 @@ WITHIN_A_LAYER: dict[str, list[Pass]] = {
 
 
 def tune(graph: Graph, device_type: str) -> Graph:
+    return tune_each(rewrite_across(graph), device_type)
+
+
+def rewrite_across(graph: Graph) -> Graph:
     for rewrite in ACROSS_LAYERS:
         graph = rewrite(graph)
-    return tune_each(graph, device_type)
+    return graph
 
 
 def tune_frozen(graph: Graph, device_type: str) -> Graph:
