@@ -108,7 +108,7 @@ class HDF5Batches:
                     if batch[top].dtype != array.dtype:  # a batch may span files of two types
                         batch[top] = _widened(batch[top], done)
                         batch[top][done : done + len(rows)] = array[rows]
-                    else:
+                    elif len(rows):
                         _gather(array, rows, batch[top][done : done + len(rows)])
                 row, passed = row + len(run), (passed + len(run)) % wanted
                 done = (done + len(rows)) % self.batch_size
