@@ -24,9 +24,9 @@ CASES = {
         (1, 3, 240, 320),
     ),
     "MobileNet-SSD, untrained": ("chuanqi305-MobileNet-SSD/deploy", (1, 3, 300, 300)),
-    "Fast R-CNN, 64 regions, untrained": (
+    "Fast R-CNN, 16 regions, untrained": (
         "rbgirshick-py-faster-rcnn/models/pascal_voc/VGG_CNN_M_1024/fast_rcnn/test",
-        (1, 3, 375, 500),
+        (1, 3, 224, 300),
     ),
 }
 
@@ -49,9 +49,9 @@ def write_case(folder, stem, shape):
     image, *others = net.input_shapes
     inputs = {image: random.rand(*shape)}
     for name in others:
-        corners = random.rand(64, 2) * 200
+        corners = random.rand(16, 2) * 100
         inputs[name] = np.hstack(
-            [np.zeros((64, 1)), corners, corners + 30 + random.rand(64, 2) * 140]
+            [np.zeros((16, 1)), corners, corners + 30 + random.rand(16, 2) * 90]
         )
     np.savez(folder / "inputs.npz", **{name: x.astype(np.float32) for name, x in inputs.items()})
 
@@ -74,5 +74,5 @@ def table(zoo, opencv4, seconds):
                 for side, python in pythons.items()
             )
         ratios.append(theirs / ours)
-        print(f"| {name} | {theirs:.3g} | {ours:.3g} | {ratios[-1]:.2f}x |", flush=True)
+        print(f"| {name} | {theirs:.1f} | {ours:.1f} | {ratios[-1]:.2f}x |", flush=True)
     print(f"| Geometric mean | | | {statistics.geometric_mean(ratios):.2f}x |")

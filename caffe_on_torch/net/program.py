@@ -43,7 +43,9 @@ class Step:
     def _check(self, shapes: list[Shape]) -> list[Shape]:
         for layer in self.node.layers:
             try:
-                shapes = layer.top_shapes(*shapes)
+                # Bottoms beyond a layer's own are for a later one, such as a residual sum.
+                count = len(layer.spec.bottom)
+                shapes = [*layer.top_shapes(*shapes[:count]), *shapes[count:]]
             except CaffeError as error:
                 error.locate(layer.place)
                 raise

@@ -94,6 +94,8 @@ class DetectionOutput(Layer):
         rows = [np.empty((0, 7), scores.dtype)]
         for index in range(len(loc)):
             label, prior, score = self._candidates(scores[index].T)
+            if not len(score):
+                continue
             offsets = deltas[index, prior, label % self.boxes_per_prior]
             with np.errstate(all="ignore"):
                 boxes = self._decode(anchors[prior], variances[prior], offsets)

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from caffe_on_torch.net.graph import Graph
-from caffe_on_torch.net.passes.inference import pack_convolutions, use_inference_kernels
+from caffe_on_torch.net.passes.inference import use_inference_kernels
 from caffe_on_torch.net.passes.layout import lay_out_weights, use_channels_last
 from caffe_on_torch.net.passes.lrn import band_lrn
 from caffe_on_torch.net.passes.normalisation import fold_for_good, fuse_batch_norm
+from caffe_on_torch.net.passes.packing import pack_convolutions
 from caffe_on_torch.net.passes.products import use_onednn_products
 from caffe_on_torch.net.passes.recurrent import scan_by_hand
 from caffe_on_torch.net.passes.relu import pool_before_relu, relu_in_place

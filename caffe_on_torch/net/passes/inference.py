@@ -7,66 +7,10 @@ import torch
 from torch import Tensor
 
 from caffe_on_torch.layers import Layer
-from caffe_on_torch.layers.activations import ReLU, Softmax
-from caffe_on_torch.layers.convolution import Convolution
-from caffe_on_torch.layers.forks.mobile import CONVOLUTIONS, ReLU6
+from caffe_on_torch.layers.activations import Softmax
 from caffe_on_torch.layers.forks.priors import PriorBox
 from caffe_on_torch.layers.pooling import Pooling
-from caffe_on_torch.net.graph import Graph, Node
-from caffe_on_torch.net.passes.products import can_use_onednn
-
-
-class _PackedConvolution:
-    """A convolution and its activation as one oneDNN call, on weights in oneDNN's own layout."""
-
-    def __init__(self, layer: Convolution, activation: ReLU | ReLU6 | None) -> None:
-        self.layer, self.activation = layer, activation
-        self.geometry = (layer.pad, layer.stride, layer.dilation, layer.group)
-        self.least_size = [
-            size - 2 * pad for size, pad in zip(layer.extent, layer.pad, strict=True)
-        ]
-        self.after: tuple[str, list[float], str] = ("none", [], "")
-        if isinstance(activation, ReLU6):
-            self.after = ("hardtanh", [0, 6], "")
-        elif activation:
-            self.after = ("leaky_relu", [activation.slope], "")
-        self.packed: tuple[object, Tensor] | None = None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        weight, bias = self.layer.weight, self.layer.bias
-        *_, height, width = shape = x.shape
-        too_small = height < self.least_size[0] or width < self.least_size[1] or not shape[0]
-        if too_small or not can_use_onednn(x, weight):
-            y = self.layer.convolve(x, weight, bias)
-            return self.activation.forward(y) if self.activation else y
-        # The best layout depends on the size, but any gives the right values.
-        packed, version = self.packed, (id(weight), weight.is_inference() or weight._version)
-        if packed is None or packed[0] != version:
-            weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *self.geometry, shape)
-            packed = self.packed = version, weight
-        x = x.contiguous(memory_format=torch.channels_last)
-        return torch.ops.mkldnn._convolution_pointwise.default(
-            x, packed[1], bias, *self.geometry, *self.after
-        )
-
-
-def pack_convolutions(graph: Graph) -> Graph:
-    readers = graph.sole_readers()
-    changes: dict[int, list[Node]] = {}
-    for index, node in enumerate(graph.nodes):
-        layer = node.layer
-        if not isinstance(layer, Convolution) or type(layer) not in CONVOLUTIONS:
-            continue
-        if (layer.axis, len(layer.kernel), len(node.tops)) != (1, 2, 1):
-            continue
-        after = graph.nodes[readers.get(node.tops[0], index)]
-        if type(after.layer) is ReLU or (type(after.layer) is ReLU6 and not after.layer.slope):
-            op = _PackedConvolution(layer, after.layer)
-            changes[readers[node.tops[0]]] = []
-            changes[index] = [replace(node, op=op, tops=after.tops, layers=(layer, after.layer))]
-        else:
-            changes[index] = [replace(node, op=_PackedConvolution(layer, None))]
-    return graph.rewritten(changes)
+from caffe_on_torch.net.graph import Graph
 
 
 @dataclass(frozen=True)
@@ -83,7 +27,8 @@ class _MaxOfSlices:
             first, *others = (
                 x[(*lead, slice(i, i + count * stride, stride))] for i in range(kernel)
             )
-            x = first.clone(memory_format=torch.channels_last)
+            whole = others and others[0].shape == first.shape
+            x = torch.maximum(first, others.pop(0)) if whole else first.clone()
             for other in others:
                 # The last window may hang over the edge.
                 reached = x.narrow(axis, 0, other.shape[axis])

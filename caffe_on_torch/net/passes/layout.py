@@ -34,6 +34,7 @@ def use_channels_last(graph: Graph) -> Graph:
             index: [replace(node, op=_ChannelsLast(node.op))]
             for index, node in enumerate(graph.nodes)
             if _convolves_images(node) or type(node.layer) is Pooling
+            if not hasattr(node.op, "sets_layout")
         }
     )
 
