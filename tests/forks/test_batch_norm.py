@@ -47,6 +47,13 @@ def test_segnets_bn_matches_its_formula(phase, device):
     assert_matches_loop(device, inference, [X], lambda x, a, b: a * x + b, phase=phase)
 
 
+def test_segnets_bn_adds_up_its_diffs(device):
+    net = build(one_layer(bn("scale_filler {}"), [X])[0]).to(device)
+    for _ in range(2):
+        net(seeded(X, 0))["y0"].sum().backward()
+    assert net.tested.bias.grad.unique().tolist() == [2 * 3 * 4 * 5]
+
+
 @pytest.mark.parametrize(("phase", "options"), [("TEST", ""), ("TRAIN", "frozen: true")])
 def test_stored_statistics_match_their_formula(phase, options, device):
     def pspnets(x, a, b, mean, variance):

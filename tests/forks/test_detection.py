@@ -228,6 +228,7 @@ def test_untrained_nets_may_give_values_that_are_not_finite():
         (prior_box("width: 3"), MAP_AND_IMAGE, "as many widths as heights"),
         (prior_box("min_size: 3"), MAP_AND_IMAGE[:1], "as a second bottom"),
         (prior_box("min_size: 3"), [(1, 2, 3, 4), (5,)], "N, C, H, W"),
+        (prior_box("min_size: 3"), [(1, 2, 0, 4), (1, 1, 9, 9)], "is empty"),
         (detection(""), ssd_bottoms(), "num_classes is missing"),
         (detection("num_classes: 5"), ssd_bottoms(), "60 priors and 5 classes need 240 offsets"),
         (detection("num_classes: 4 nms_param { eta: 0 }"), ssd_bottoms(), "(0, 1]"),

@@ -48,8 +48,9 @@ class PriorBox(Layer):
             self.register_buffer(name, torch.tensor(values, dtype=torch.float32), persistent=False)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        *_, height, width = next(iter([four_axes(bottom) for bottom in bottoms]))
-        return [(1, 2, height * width * self.corners.numel())]
+        if not all(min(four_axes(bottom)[2:]) for bottom in bottoms):
+            raise DefinitionError("the map or the image is empty. Give it a height and a width.")
+        return [(1, 2, math.prod(bottoms[0][2:]) * self.corners.numel())]
 
     def forward(self, features: Tensor, image: Tensor | None = None) -> Tensor:
         height, width = features.shape[2:]
