@@ -70,6 +70,11 @@ CASES = {
     "BN": ("bn_param { bn_mode: LEARN }", [IMAGE]),
     "BN, moving": ("bn_param { momentum: 0.9 slope_filler { value: 1 } }", [IMAGE]),
     "BatchNorm, scaled": ("batch_norm_param { scale_bias: true }", [IMAGE]),
+    "BoxAnnotatorOHEM": (
+        "box_annotator_ohem_param { roi_per_img: 2 }",
+        [labels(ROWS, 2), (4,), CLASSES, ROWS],
+        2,
+    ),
     "CenterLoss": ("center_loss_param { num_output: 5 }", [ROWS, CLASSES]),
     "CropCenter": ("crop_center_param { crop_size: [0, 0, 1, 1] }", [IMAGE]),
     "Dropout, unscaled": ("dropout_param { scale_train: false }", [IMAGE]),

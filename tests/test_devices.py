@@ -24,7 +24,6 @@ from tests.training import RULES, our_solver
 
 # These read values on the host. A net that has one is not replayed as a CUDA graph.
 EXCEPTIONS = {
-    "BoxAnnotatorOHEM": "it ranks each image's regions",
     "DetectionOutput": "the number of detections depends on the data",
     "Filter": "the number of items depends on the data",
     "HDF5Output": "it writes a file",

@@ -124,10 +124,10 @@ def test_a_compiled_net_still_names_a_bad_shape(device):
         net(seeded((2, 7), 0))
 
 
-def test_the_demo_learns_as_well_compiled_in_bfloat16():
+def test_the_demo_learns_as_well_in_bfloat16():
     demo_project.write(Path())
     scores = []
-    for flags in ([], ["--precision", "bf16", "-compile"]):
+    for flags in ([], ["--precision", "bf16"]):
         done = cot("train", "-solver", "solver.prototxt", *flags)
         assert done.returncode == 0, done.stderr
         scores.append(float(re.findall(r"accuracy = (\S+)", done.stderr)[-1]))

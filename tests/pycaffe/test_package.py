@@ -43,7 +43,7 @@ def test_every_public_name_of_pycaffe_exists(caffe, scripts, net):
     }
     # The last two are what that module happens to import.
     missing -= {("io", name) for name in ("resize", "zoom") if callable(getattr(io, name))}
-    assert missing == {("caffe", "NCCL"), ("coord_map", "L"), ("coord_map", "division")}
+    assert missing == {("coord_map", "L"), ("coord_map", "division")}
     assert set(their_types) <= set(our_types)
 
 

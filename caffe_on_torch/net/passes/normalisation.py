@@ -32,7 +32,7 @@ class Normalised:
         return self.norm.forward(x)  # type: ignore[return-value]
 
     def _top_size(self, x: Tensor) -> int:
-        assert self.convolution
+        assert self.convolution is not None
         size = x.numel() // self.convolution.channels * self.convolution.num_output
         for stride in self.convolution.stride:
             size //= stride
@@ -40,7 +40,7 @@ class Normalised:
 
     def folded(self) -> tuple[Tensor, Tensor]:
         """The weight and bias with which the convolution alone does the work of all three."""
-        assert self.convolution
+        assert self.convolution is not None
         factor, shift = self.norm.affine()
         weight, bias = self.convolution.weight, self.convolution.bias
         bias = shift if bias is None else factor * bias + shift
