@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from caffe_on_torch.cli import demo_project
 
 from caffe_on_torch import Solver, load, read_weights
-from caffe_on_torch.cli import demo_project
 from caffe_on_torch.precision import cudnn_may_round, tf32
 from tests.compare import assert_close
 from tests.helpers import build, conv, cot, layer, linear, messages, refused

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from caffe_on_torch import read_weights
 from tests.compare import assert_close
-from tests.helpers import COT, conv, data_layer, layer, linear
-from tests.training import SHARED, our_solver, solver_text
+from tests.helpers import COT
+from tests.training import NET, our_solver, solver_text
 
 ENVIRONMENT = os.environ | {
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -33,17 +33,8 @@ def torchrun_cot(**sizes):
 
 
 def smooth_net(batch_size):
-    """With a shared blob, a frozen one, and two that the loss does not reach."""
-    return (
-        data_layer(batch_size=batch_size, transform="scale: 0.02 mean_value: 128")
-        + conv("data", "conv")
-        + layer("TanH", "conv", "conv")
-        + linear("conv", "first", 4, "param { decay_mult: 2 } param { lr_mult: 0 }")
-        + linear("first", "second", 4, SHARED)
-        + linear("second", "third", 4, SHARED)
-        + linear("first", "off_the_loss_path", 1)
-        + layer("SoftmaxWithLoss", "third label", "loss")
-    )
+    """With shared, frozen and unreached blobs, but no BatchNorm, which sees only its own rank."""
+    return NET.replace("BatchNorm", "TanH").replace("batch_size: 4", f"batch_size: {batch_size}")
 
 
 def write_solver(rule, options, prefix="ranks"):

@@ -15,7 +15,7 @@ def train(path, uid, rank, count):
         solver.net.params["conv"][0].data[...] = 7  # which also changes its layout
     nccl = caffe.NCCL(solver, uid)
     nccl.bcast()
-    assert solver.net.params["conv"][0].data.max() < 7 if rank else True
+    assert solver.net.params["conv"][0].data.max() < 7
     solver.add_callback(nccl)
     if solver.param.layer_wise_reduce:
         solver.net.after_backward(nccl)

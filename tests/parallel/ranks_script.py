@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+import caffe
 from caffe_on_torch import Action, CaffeError, Solver, distributed
 from caffe_on_torch.solvers import parallel
 from tests.parity import weights_of
@@ -55,5 +56,9 @@ try:
     Solver.from_file("tested.prototxt" if team.is_root else "same_Adam_true.prototxt").step()
 except CaffeError as error:
     seen["unlike"] = str(error)
+
+solver = caffe.get_solver("same_SGD_true.prototxt")
+solver.step(20)
+solver.net.save(f"pycaffe_{caffe.solver_rank()}_of_{caffe.solver_count()}.caffemodel")
 
 torch.save(seen, f"seen_{team.rank}.pt")

@@ -99,6 +99,10 @@ def test_ranks_with_different_solvers_are_refused(run):
     assert all("Give every rank the same solver and net" in seen["unlike"] for seen in run[1])
 
 
+def test_pycaffe_joins_by_itself_under_torchrun(run):
+    assert_as_one_process(run[0] / "pycaffe_1_of_2.caffemodel", "SGD")
+
+
 def test_pycaffe_nccl_joins_three_processes(start):
     solver = write_solver("SGD", "max_iter: 20")
     log_of(start(sys.executable, "-m", "tests.parallel.pycaffe_script", solver))

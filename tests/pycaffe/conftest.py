@@ -1,6 +1,7 @@
 import importlib
 
 import pytest
+import torch
 
 import caffe as pycaffe
 from caffe import _state
@@ -14,6 +15,8 @@ def fresh_pycaffe(monkeypatch, device):
     monkeypatch.syspath_prepend(TESTS / "reference")
     monkeypatch.setattr(_state, "thread", _state._Thread())
     monkeypatch.setattr(_state, "start", lambda: None)
+    # Like the reference, which is built without it.
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)
     (pycaffe.set_mode_gpu if device.type == "cuda" else pycaffe.set_mode_cpu)()
 
 
