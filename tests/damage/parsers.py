@@ -1,0 +1,180 @@
+"""Every parser that we wrote, with sound inputs for it and ways to damage them.
+
+Each entry of PARSERS writes its samples in the working directory, and returns their bytes and a
+function that parses the file at INPUT.
+"""
+
+import re
+import struct
+from contextlib import suppress
+from pathlib import Path
+
+import click
+import cv2
+import h5py
+import numpy as np
+
+from caffe_on_torch import CaffeError, Solver
+from caffe_on_torch.cli import flags
+from caffe_on_torch.data import classics
+from caffe_on_torch.data.datum import decode_datum, encode_datum
+from caffe_on_torch.data.hdf5 import HDF5Batches, Position, read_row_shapes
+from caffe_on_torch.data.lists import read_image_list
+from caffe_on_torch.data.window_file import read_window_file
+from caffe_on_torch.proto import binary, schema, snapshots
+from caffe_on_torch.proto.definitions import NetDefinition
+from caffe_on_torch.proto.stored import StoredBlob
+from caffe_on_torch.proto.text import format_prototxt, read_prototxt
+from caffe_on_torch.proto.upgrade import upgrade_solver
+from tests.helpers import images
+from tests.project import NET, write_project
+
+INPUT = "input"
+
+OLD_NETS = [
+    """input: "x" input_dim: 1 input_dim: 3 input_dim: 8 input_dim: 8  # V1
+    layers { name: 'c' type: CONVOLUTION bottom: "x" top: "c" blobs_lr: 1 weight_decay: [1, 0]
+      param: "w" convolution_param < num_output: 0x2; kernel_size: 3, bias_term: 1 > }
+    layers { name: "d" type: DATA top: "d" data_param { source: "a\\x41" "b" scale: - 2.5f } }""",
+    """input: "x" input_shape { dim: [1, 3, 8, 8] }  # V0
+    layers { layer { name: "p" type: "padding" pad: 1 } bottom: "x" top: "p" }
+    layers { layer { name: "c" type: "conv" num_output: 2 kernelsize: 3 } bottom: "p" top: "c" }
+    layers { layer { name: "m" type: "pool" pool: MAX stride: 2 } bottom: "c" top: "m" }""",
+]
+
+
+def prototxt():
+    def parse():
+        with suppress(CaffeError):
+            solver = schema.SolverParameter()
+            read_prototxt(INPUT, solver)
+            upgrade_solver(solver)
+        format_prototxt(NetDefinition.from_file(INPUT).param)
+
+    solver = write_project(solver_type="ADAM", net_param=f"{{ {OLD_NETS[0]} }}")
+    return [text.encode() for text in (NET, solver, *OLD_NETS)], parse
+
+
+def _snapshot(**fields):
+    write_project(**fields)
+    state = Solver.from_file("solver.prototxt").snapshot()
+    return [Path(name).read_bytes() for name in (state, state.replace("solverstate", "caffemodel"))]
+
+
+def _read_snapshot():
+    with suppress(CaffeError):
+        snapshots.read_solver_state(INPUT)
+    snapshots.read_weights(INPUT)
+
+
+def wire():
+    def parse():
+        for read in (binary.read_blob, binary.read_net):
+            with suppress(CaffeError):
+                read(INPUT)
+        _read_snapshot()
+
+    binary.write_blob("mean", StoredBlob(np.ones((1, 2, 2, 3), np.float32), legacy=True))
+    blob = {"shape": {"dim": [2]}, "double_data": [1, 2], "double_diff": [3, 4]}
+    old = schema.NetParameter(layers=[{"name": "a", "blobs": [blob]}, {"layer": {"blobs": [blob]}}])
+    return [*_snapshot(), Path("mean").read_bytes(), old.SerializeToString()], parse
+
+
+def hdf5_snapshot():
+    return _snapshot(snapshot_format="HDF5"), _read_snapshot
+
+
+def hdf5_data():
+    def parse():
+        source = HDF5Batches([INPUT], ["x", "y"], read_row_shapes(INPUT, ["x", "y"]), 2, 1)
+        next(source.batches(Position()))
+
+    with h5py.File("rows.h5", "w") as file:
+        file["y"] = np.arange(5.0)
+        file.create_dataset("x", data=images(5, (2, 3)), compression="gzip")
+    return [Path("rows.h5").read_bytes()], parse
+
+
+def datum():
+    (image,) = images(1, (3, 2, 4))
+    png = cv2.imencode(".png", image.T)[1].tobytes()
+    samples = [encode_datum(image, 1), encode_datum(image.astype(np.float32), 2)]
+    samples.append(schema.Datum(data=png, encoded=True).SerializeToString())
+    return samples, lambda: decode_datum(Path(INPUT).read_bytes())
+
+
+def image_list():
+    samples = ["a.png 0\nb c.jpg\t12\r\n\n猫.png 3e+00 \n", "\ufeffa.png\nb.png\n"]
+    return [text.encode() for text in samples], lambda: read_image_list(INPUT)
+
+
+def window_file():
+    entry = b"# 0\na.png\n3\n40\n50\n2\n1 0.9 1 2 10 20\n0 0.1 3 4 30 31\n"
+    return [entry, entry * 3], lambda: read_window_file(INPUT, "", 0.5, 0.5)
+
+
+def idx_and_cifar():
+    def parse():
+        for axes in (1, 3):
+            with suppress(CaffeError):
+                classics._read_idx(INPUT, axes, "items").sum()
+        classics._read_cifar(Path(INPUT))
+
+    pixels = struct.pack(">4I", 0x803, 2, 3, 4) + bytes(range(24))
+    return [pixels, struct.pack(">2I", 0x801, 2) + b"\1\2", bytes(3073)], parse
+
+
+def command_line():
+    def parse():
+        # The system cannot pass a zero byte in an argument, but a flag file can hold one.
+        words = Path(INPUT).read_text(errors="surrogateescape").replace("\0", "").split()
+        for arguments in (words, ["train", f"--flagfile={INPUT}"]):
+            with suppress(click.UsageError):
+                flags.respell(arguments)
+
+    Path("more").write_text("# flags\n--gpu=0\n")
+    samples = [
+        b"train -solver a --stage=x,y -level -2 -nologtostderr -v 3 -- b",
+        b"--shuffle=true\n--nogray\n--flagfile=more\n--resize_width=4\n",
+    ]
+    return samples, parse
+
+
+PARSERS = {
+    make.__name__: make
+    for make in (
+        *(prototxt, wire, hdf5_snapshot, hdf5_data, datum),
+        *(image_list, window_file, idx_and_cifar, command_line),
+    )
+}
+
+_NUMBERS = [b"0", b"-1", b"2147483648", b"1e39", b"1e999", b"nan", b"9" * 5000, b"0x", b"[]", b'""']
+_PIECES = [
+    *(bytes([byte]) for byte in b"\0\1\x7f\x80\xff\n\r\"'\\#{}<>[]:,-/"),
+    *(b"\xff\xff\xff\x7f", b"\xff" * 9 + b"\1", bytes(8), b"\xef\xbb\xbf", b"null", b"\\U"),
+]
+
+
+def damaged(samples, random):
+    """One of the samples after a few random edits."""
+    content = random.choice(samples)
+    for _ in range(random.choice([1, 1, 1, 2, 3, 8])):
+        start = random.randint(0, len(content))
+        end = start + random.choice([0, 1, 1, 2, 4, 8, 40])
+        match random.randrange(8):
+            case 0:
+                new, end = b"", random.choice([end, end, len(content)])
+            case 1 | 2:
+                new = random.randbytes(end - start)
+            case 3 | 4:
+                new = random.choice(_PIECES)
+                end = random.choice([start, start + len(new), start + len(new)])
+            case 5:
+                new = content[start:end] * random.choice([2, 2, 50, 2000])
+            case 6:
+                new = random.choice(samples)[random.randint(0, len(content)) :][:60]
+            case _:
+                number = re.compile(rb"[0-9][0-9.]*").search(content, start)
+                (start, end), new = number.span() if number else (0, 0), random.choice(_NUMBERS)
+        content = content[:start] + new + content[end:]
+    return content
