@@ -25,6 +25,10 @@ class DataError(CaffeError):
     """A database, record, label or mean file that cannot be used."""
 
 
+class DivergenceError(CaffeError):
+    """Training has reached a loss or weights that are not finite."""
+
+
 @contextmanager
 def located(where: str) -> Iterator[None]:
     """Add `where` to any CaffeError from the block, so inner code need not know its file."""

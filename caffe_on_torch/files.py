@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -29,18 +29,36 @@ def reading(path: StrPath, error: type[CaffeError]) -> Iterator[Path]:
 
 
 @contextmanager
+def writing(path: StrPath, error: type[CaffeError]) -> Iterator[None]:
+    """Turn the block's failure to write `path` into `error`."""
+    try:
+        yield
+    except OSError as cause:
+        reason = os.strerror(cause.errno) if cause.errno else cause
+        raise error(f"{path}: cannot be written: {reason}.{working_directory_hint(path)}") from None
+
+
+@contextmanager
 def replacing(path: StrPath, error: type[CaffeError]) -> Iterator[Path]:
     """Yield a scratch path to write; on success it takes the place of `path`, whole and flushed."""
     target = Path(os.path.realpath(path))
     scratch = target.parent / f".{secrets.token_hex(6)}.partial"
-    try:
+    with writing(path, error):
         try:
             yield scratch
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
             scratch.replace(target)
+            flush_folder(target.parent)
         finally:
             scratch.unlink(missing_ok=True)
-    except OSError as cause:
-        reason = os.strerror(cause.errno) if cause.errno else cause
-        raise error(f"{path}: cannot be written: {reason}.{working_directory_hint(path)}") from None
+
+
+def flush_folder(folder: Path) -> None:
+    """Make a rename outlast a power cut, on the systems that have a way to."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -31,11 +31,17 @@ class Prefetcher(Generic[Batch]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Prefetcher, (self.source, self.position, self.depth)
 
+    def seek(self, position: Any) -> None:
+        """Drop the batches that are ready, and go on from `position`."""
+        if self._worker is not None and self._worker.process == os.getpid():
+            self._finalizer()
+        self._worker, self.position = None, position
+
     def __next__(self) -> Batch:
         # Threads do not survive a fork.
         if self._worker is None or self._worker.process != os.getpid():
             self._worker = _Worker(self.source.batches(self.position), self.depth)
-            weakref.finalize(self, self._worker.stop)
+            self._finalizer = weakref.finalize(self, self._worker.stop)
         item = self._worker.ready.get()
         if isinstance(item, BaseException):
             self._worker = None  # asking again fails in the same way

@@ -131,6 +131,17 @@ class Layer(nn.Module):
     def prepare_to_load(self, shapes: Sequence[Shape]) -> None:
         """Told the shapes of a file's blobs before they are checked against this layer's."""
 
+    def run_state(self) -> dict[str, Any]:
+        """What later passes depend on besides the blobs, such as a position in the data.
+
+        Give numbers, strings, bytes, NumPy arrays, and lists, tuples and dicts of those. Later
+        passes must not change them. Snapshots keep this, so that a run resumes exactly.
+        """
+        return {}
+
+    def set_run_state(self, state: dict[str, Any]) -> None:
+        """Go back to what `run_state` gave. Its keys, tuples and array shapes are today's."""
+
     def add_blob(self, shape: Shape, filler: Message | None = None, learned: bool = True) -> Tensor:
         """The next blob, in Caffe's order. One that is not `learned` is a buffer to PyTorch."""
         shape, index = check_shape(shape), len(self._made)

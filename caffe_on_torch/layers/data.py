@@ -10,6 +10,7 @@ from torch import Tensor
 
 from caffe_on_torch.blob import check_shape
 from caffe_on_torch.data.parallel import parallel_map
+from caffe_on_torch.data.prefetch import Prefetcher
 from caffe_on_torch.data.recycling import Recycler
 from caffe_on_torch.data.transformer import host_dtype, upload
 from caffe_on_torch.errors import DataError, DefinitionError, located
@@ -48,6 +49,18 @@ class Source(Layer):
             given, array = array, self._memory.empty(array.shape, dtype)
             array[...] = given
         return upload(array, anchor.device).to(anchor.dtype)
+
+
+class PrefetchingSource(Source):
+    """Its `setup` also sets `batches`."""
+
+    batches: Prefetcher[Any]
+
+    def run_state(self) -> dict[str, Any]:
+        return {"position": self.batches.position}
+
+    def set_run_state(self, state: dict[str, Any]) -> None:
+        self.batches.seek(state["position"])
 
 
 def positive(param: Message, field: str) -> int:
@@ -164,6 +177,13 @@ class MemoryData(Source):
         if self.spec.HasField("transform_param"):
             log.warning(f"{self.place}: as in Caffe, transform_param does not apply to arrays.")
         self.arrays, self.position = (data, labels.reshape(-1, 1, 1, 1)), 0
+
+    def run_state(self) -> dict[str, Any]:
+        return {"position": self.position}
+
+    def set_run_state(self, state: dict[str, Any]) -> None:
+        fits = self.arrays and state["position"] in range(0, len(self.arrays[0]), self.shapes[0][0])
+        self.position = state["position"] if fits else 0
 
     def forward(self) -> list[Tensor]:
         if not self.arrays:

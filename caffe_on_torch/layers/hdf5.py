@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -14,14 +15,14 @@ from caffe_on_torch.data.prefetch import DEPTH, Prefetcher
 from caffe_on_torch.data.shards import Agree, Shard
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers.base import Layer, at_least, register_layer
-from caffe_on_torch.layers.data import Source, positive
+from caffe_on_torch.layers.data import PrefetchingSource, positive
 from caffe_on_torch.proto.stored import Shape
 
 log = logging.getLogger(__name__)
 
 
 @register_layer("HDF5Data")
-class HDF5Data(Source):
+class HDF5Data(PrefetchingSource):
     """Each top takes rows from the dataset of its own name, in each file of a list in turn."""
 
     num_tops = at_least(1)
@@ -49,6 +50,16 @@ class HDF5Data(Source):
         source: Any = self.batches.source
         source = replace(source, shard=shard, shuffle_seed=agree(source.shuffle_seed))
         self.batches = Prefetcher(source, self.batches.position, DEPTH)
+
+    def run_state(self) -> dict[str, Any]:
+        source: Any = self.batches.source
+        seed = {} if source.shuffle_seed is None else {"seed": source.shuffle_seed}
+        return super().run_state() | seed
+
+    def set_run_state(self, state: dict[str, Any]) -> None:
+        super().set_run_state(state)
+        source: Any = self.batches.source
+        self.batches.source = replace(source, shuffle_seed=state.get("seed"))
 
     def differences(self, *bottoms: Shape) -> Iterator[str]:
         if self.spec.hdf5_data_param.shuffle:
@@ -83,6 +94,13 @@ class HDF5Output(Layer):
                 "Their first axes must be equal."
             )
         return []
+
+    def run_state(self) -> dict[str, Any]:
+        return {"rows": self.rows_written}
+
+    def set_run_state(self, state: dict[str, Any]) -> None:
+        is_there = os.path.exists(self.spec.hdf5_output_param.file_name)
+        self.rows_written = state["rows"] if is_there else 0
 
     def forward(self, *bottoms: Tensor) -> None:
         from caffe_on_torch.data import hdf5

@@ -28,7 +28,7 @@ from caffe_on_torch.data.window_file import read_window_file
 from caffe_on_torch.data.windows import WindowBatches
 from caffe_on_torch.errors import DataError, DefinitionError
 from caffe_on_torch.layers.base import register_layer
-from caffe_on_torch.layers.data import Source, positive
+from caffe_on_torch.layers.data import PrefetchingSource, positive
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.stored import Floats, Shape
 from caffe_on_torch.rng import RandomStream
@@ -36,7 +36,7 @@ from caffe_on_torch.rng import RandomStream
 log = logging.getLogger(__name__)
 
 
-class ImageSource(Source):
+class ImageSource(PrefetchingSource):
     def draw_words(self, count: int) -> tuple[list[int], int, int]:
         """`count` words for the layer, its transformer's seed, and the word of Caffe's thread.
 

@@ -42,6 +42,13 @@ class UserLayer:
     def __init__(self, param: Message = None) -> None:
         """Caffe passes the LayerParameter."""
 
+    def run_state(self) -> dict[str, Any]:
+        """Write this and `set_run_state` to resume exactly. See `caffe_on_torch.Layer`."""
+        return {}
+
+    def set_run_state(self, state: dict[str, Any]) -> None:
+        """Go back to what `run_state` gave."""
+
     def setup(self, bottom: Sequence[ArrayBlob], top: Sequence[ArrayBlob]) -> None:
         """Called once."""
 
@@ -119,6 +126,12 @@ class Python(Layer):
             self.instance.phase = TRAIN if mode else TEST
         super().train(mode)
         return self
+
+    def run_state(self) -> dict[str, Any]:
+        return self.instance.run_state()
+
+    def set_run_state(self, state: dict[str, Any]) -> None:
+        self.instance.set_run_state(state)
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         # Users' `reshape` methods load data and count calls, so they run only when Caffe's would.

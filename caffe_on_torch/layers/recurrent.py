@@ -5,7 +5,7 @@ Axes are [T, N, ...]: time, then independent streams. `cont` is 0 where a sequen
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -97,6 +97,13 @@ class Recurrent(Layer):
     def share_blob(self, index: int, storage: Tensor) -> None:
         super().share_blob(index, storage)
         self._borrows = True
+
+    def run_state(self) -> dict[str, Any]:
+        return {"carried": self.carried.to("cpu", torch.float64, copy=True).numpy()}
+
+    def set_run_state(self, state: dict[str, Any]) -> None:
+        carried = torch.from_numpy(state["carried"])
+        self._carried_for(carried.shape[1]).copy_(carried)
 
     def differences(self, *bottoms: Shape) -> Iterator[str]:
         if not self.training:

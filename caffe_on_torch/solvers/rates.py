@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -36,9 +37,16 @@ class Schedule:
         return self.param.lr_policy == "plateau"
 
     def observe(self, iteration: int, loss: float) -> None:
-        """Take in the smoothed loss, before `rate`. A resumed run starts a new window."""
+        """Take in the smoothed loss, before `rate`."""
         if loss < self.least_loss or self.last_event is None:
             self.least_loss, self.last_event = min(self.least_loss, loss), iteration
+
+    def run_state(self) -> dict[str, Any]:
+        state = {"least_loss": self.least_loss, "last_event": self.last_event}
+        return state if self.watches_loss else {}
+
+    def set_run_state(self, state: dict[str, Any]) -> None:
+        self.least_loss, self.last_event = state["least_loss"], state["last_event"]
 
     def rate(self, iteration: int) -> float:
         """Call once for each iteration, in order."""

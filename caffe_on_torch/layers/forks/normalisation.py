@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -227,3 +228,9 @@ class NVCaffeBatchNorm(ScaledNorm):
         self._blend(mean, variance, (self.passes >= 2).to(self.mean.dtype) * self.fraction)
         self.passes.add_(1)
         return ()
+
+    def run_state(self) -> dict[str, Any]:
+        return {"passes": int(self.passes)}
+
+    def set_run_state(self, state: dict[str, Any]) -> None:
+        self.passes.fill_(state["passes"])

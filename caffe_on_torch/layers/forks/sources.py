@@ -1,5 +1,7 @@
 """The forks' data layers: DenseImageData, and Data with `shuffle`."""
 
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
@@ -29,6 +31,13 @@ class ShuffledData(Data):
     def take_shard(self, shard: Shard, agree: Agree) -> None:
         self.store.seed = agree(self.store.seed)
         super().take_shard(shard, agree)
+
+    def run_state(self) -> dict[str, Any]:
+        return super().run_state() | {"seed": self.store.seed}
+
+    def set_run_state(self, state: dict[str, Any]) -> None:
+        super().set_run_state(state)
+        self.store.seed = state["seed"]
 
 
 @register_layer("DenseImageData")
