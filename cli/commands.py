@@ -15,7 +15,7 @@ from caffe_on_torch.net.module import Evaluation
 from caffe_on_torch.net.passes import arrange_weights
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.text import read_prototxt
-from caffe_on_torch.solvers import Action, Solver, scores
+from caffe_on_torch.solvers import Action, Solver, scores, snapshots
 
 from . import demo_project, process
 from .flags import split
@@ -41,11 +41,16 @@ def train(
     # Even without the flag, as in Caffe (caffe.cpp), where the flag's default is 0.
     param.train_state.level = level or 0
     param.train_state.stage.extend(split(stage))
+    if snapshot == "latest":
+        snapshot = snapshots.latest(snapshots.resolve_prefix(param, solver))
     if snapshot or weights:
         param.weights[:] = split(weights)
     trainer = Solver(param, process.own_gpu(gpu), origin, **options)
     if param.random_seed >= 0:  # on a GPU, and when compiled, Dropout draws from torch
         torch.manual_seed(param.random_seed + trainer.team.rank)
+
+        param.weights[:] = [] if snapshot else split(weights)
+    trainer = Solver(param, process.one_gpu(gpu), origin)
     if snapshot:
         trainer.restore(snapshot)
 

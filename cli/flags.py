@@ -16,7 +16,7 @@ _EFFECT = click.Choice(["stop", "snapshot", "none"])
 CAFFE_FLAGS: dict[str, dict[str, Any]] = {
     "solver": {"metavar": "FILE", "help": "The solver's prototxt."},
     "model": {"metavar": "FILE", "help": "The net's prototxt."},
-    "snapshot": {"metavar": "FILE", "help": "A .solverstate to resume from."},
+    "snapshot": {"metavar": "FILE|latest", "help": "A .solverstate to resume from."},
     "weights": {"metavar": "FILE[,...]", "help": "Weights to load, by layer name, in order."},
     "gpu": {"metavar": "ID[,...]|all", "help": "Run on this GPU. Training can use several."},
     "iterations": {"type": click.IntRange(min=1), "default": 50, "help": "Batches to run."},

@@ -49,7 +49,7 @@ def _run(
 @flags.options("solver", "snapshot", "weights", *_RUNNING, "sigint_effect", "sighup_effect")
 def train(**given: Any) -> None:
     """Train or fine-tune a model."""
-    if given["snapshot"] and given["weights"]:
+    if given["snapshot"] not in (None, "", "latest") and given["weights"]:
         raise click.UsageError("give --snapshot to resume, or --weights to fine-tune, not both.")
     _run("train", ["solver"], **given)
 

@@ -50,7 +50,11 @@ class Signals:
 
     def __init__(self, sigint_effect: str, sighup_effect: str) -> None:
         self._asked: deque[Action] = deque()
-        self._effects = {"SIGINT": sigint_effect, "SIGHUP": sighup_effect, "SIGTERM": "stop"}
+        self._effects = {
+            "SIGINT": sigint_effect,
+            "SIGHUP": sighup_effect,
+            "SIGTERM": "snapshot and stop",
+        }
         for name in self._effects:
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), self._receive)
