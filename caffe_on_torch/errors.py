@@ -37,6 +37,9 @@ def located(where: str) -> Iterator[None]:
     except CaffeError as error:
         error.locate(where)
         raise
+    except MemoryError as error:
+        error.add_note(f"in {where}")
+        raise
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:

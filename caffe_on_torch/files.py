@@ -20,6 +20,8 @@ def working_directory_hint(path: StrPath) -> str:
 @contextmanager
 def reading(path: StrPath, error: type[CaffeError]) -> Iterator[Path]:
     """Turn the block's failure to read `path` into `error`."""
+    if "\0" in os.fspath(path):
+        raise error(f"{path!r}: a path cannot hold a zero byte. In a prototxt, write \\ as \\\\.")
     try:
         yield Path(path)
     except OSError as cause:

@@ -156,12 +156,16 @@ def _with_flagfiles(arguments: Sequence[str], open_files: tuple[Path, ...]) -> I
             yield argument
             continue
         for file in map(Path, (value if equals else _value_of(argument, rest)).split(",")):
-            if file.resolve() in open_files:
-                raise click.UsageError(f"{file}: this flag file includes itself.")
             try:
                 text = file.read_text(encoding="utf-8-sig", errors="surrogateescape")
             except OSError as error:
                 raise click.UsageError(f"{file}: cannot be read: {error.strerror}.") from None
+            if "\0" in text:
+                raise click.UsageError(
+                    f"{file}: this is a binary or UTF-16 file. Save it as UTF-8."
+                )
+            if file.resolve() in open_files:
+                raise click.UsageError(f"{file}: this flag file includes itself.")
             lines = [line.strip() for line in text.splitlines()]
             flags = [line for line in lines if line and not line.startswith("#")]
             yield from _with_flagfiles(flags, (*open_files, file.resolve()))

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from caffe_on_torch import CaffeError, __version__, allocator, glog
+from caffe_on_torch import CaffeError, __version__, allocator, glog, limits
 
 from . import flags, tools
 
@@ -94,4 +94,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
     except CaffeError as error:
         log.error(str(error))
+        sys.exit(1)
+    except Exception as error:
+        if not limits.is_out_of_memory(error):
+            raise
+        where = "".join(f" {note}" for note in getattr(error, "__notes__", ()))
+        detail = str(error).partition("\n")[0]
+        log.error(f"Out of memory{where}. Check the sizes, or use a smaller batch. {detail}")
         sys.exit(1)

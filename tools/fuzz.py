@@ -5,6 +5,7 @@ The first input of each kind is kept in the folder that --findings names.
 """
 
 import argparse
+import gc
 import itertools
 import mmap
 import os
@@ -38,6 +39,8 @@ def feed(name, samples, parse, source, deadline, findings, count):
     resource.setrlimit(resource.RLIMIT_AS, (used + MEMORY, used + MEMORY))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     warnings.simplefilter("ignore")
+    gc.freeze()  # among torch's many objects, garbage would wait too long for a collection
+    gc.collect()
     while time.monotonic() < deadline:
         Path(INPUT).write_bytes(damaged(samples, source))
         count[0] += 1
@@ -63,10 +66,9 @@ def fuzz(name, seconds, seed, findings):
             os._exit(0)
         _, status, usage = os.wait4(child, 0)
         cpu += usage.ru_utime + usage.ru_stime
-        if not os.WIFSIGNALED(status):
+        if not (code := os.waitstatus_to_exitcode(status)):
             break
-        cause = signal.Signals(os.WTERMSIG(status))
-        keep(findings, f"{name}-{'hang' if cause == signal.SIGPROF else cause.name}")
+        keep(findings, f"{name}-hang" if code == -signal.SIGPROF else f"{name}-exit{code}")
     wall = time.monotonic() - start
     print(f"{name}: {count[0]} inputs, {wall:.0f} s, {cpu:.0f} s of CPU", flush=True)
 

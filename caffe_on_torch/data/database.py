@@ -32,6 +32,8 @@ class DatabaseBatches:
 
     def start(self, skip: int, stream: RandomStream) -> tuple[Position, Shape]:
         """The position after `skip` records, and the shape of the batch that begins there."""
+        if skip > 2**16:  # so as not to walk round and round
+            skip %= len(self.store.keys()) or 1
         records = cycle(self.store)
         last_key = next(islice(records, skip - 1, None))[0] if skip else None
         images, _ = self._decode([next(records)])

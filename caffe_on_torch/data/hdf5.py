@@ -15,11 +15,14 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
+from caffe_on_torch.blob import check_shape
 from caffe_on_torch.data.parallel import parallel_map
 from caffe_on_torch.data.recycling import Recycler
 from caffe_on_torch.data.shards import WHOLE, Shard
 from caffe_on_torch.errors import DataError, did_you_mean
-from caffe_on_torch.files import reading, working_directory_hint
+from caffe_on_torch.files import working_directory_hint
+from caffe_on_torch.limits import check_room
+from caffe_on_torch.proto.hdf5 import open_to_read
 from caffe_on_torch.proto.stored import Floats, Shape
 
 Arrays: TypeAlias = list[NDArray[Any]]  # one for each top
@@ -44,7 +47,7 @@ class Part(NamedTuple):
 
 @contextmanager
 def _datasets(path: str, names: list[str], row_shapes: list[Shape] | None) -> Iterator[list[Any]]:
-    with reading(path, DataError), h5py.File(path, "r", locking=False) as file:
+    with open_to_read(path, "HDF5 data", DataError) as file:
         datasets = [_dataset(path, file, name) for name in names]
         shapes = [dataset.shape for dataset in datasets]
         found = ", ".join(f"{n!r} has shape {list(s)}" for n, s in zip(names, shapes, strict=True))
@@ -75,7 +78,9 @@ def _dataset(path: str, file: Any, name: str) -> Any:
 
 def read_row_shapes(path: str, names: list[str]) -> list[Shape]:
     with _datasets(path, names, None) as datasets:
-        return [dataset.shape[1:] for dataset in datasets]
+        shapes = [check_shape(dataset.shape[1:]) for dataset in datasets]
+    check_room(sum(map(math.prod, shapes)))
+    return shapes
 
 
 @dataclass(frozen=True)

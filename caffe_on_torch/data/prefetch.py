@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 Batch = TypeVar("Batch", covariant=True)
 
 DEPTH = 4  # Caffe's, for the layers that have no `prefetch` option
+_DEEPEST = 1024
 
 
 class BatchSource(Protocol[Batch]):
@@ -25,7 +26,7 @@ class Prefetcher(Generic[Batch]):
     def __init__(self, source: BatchSource[Batch], position: Any, depth: int) -> None:
         self.source = source
         self.position = position
-        self.depth = max(depth, 1)
+        self.depth = min(max(depth, 1), _DEEPEST)
         self._worker: _Worker | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:

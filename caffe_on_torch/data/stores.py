@@ -33,7 +33,7 @@ class RecordStore(Protocol):
 
 def open_store(path: str, backend: str) -> RecordStore:
     """`backend` is LMDB or LEVELDB, as in `data_param`."""
-    if not path or not Path(path).is_dir():
+    if not os.path.isdir(path):
         raise DataError(
             f"there is no database folder {path!r}.{working_directory_hint(path)} "
             "Create it, or correct the path."

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from caffe_on_torch.errors import DefinitionError
+from caffe_on_torch.limits import check_room
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Floats, Shape
@@ -23,6 +24,7 @@ def fill(shape: Shape, filler: Message | None, stream: RandomStream) -> Floats:
     """Values for a blob, from a FillerParameter; zeros without one."""
     filler = constant(0) if filler is None else filler
     make = FILLERS.find(filler.type)
+    check_room(math.prod(shape))
     if filler.sparse != -1 and filler.type != "gaussian":
         raise DefinitionError(f"`sparse` is for the gaussian filler, not {filler.type}.")
     return make(shape, filler, stream).reshape(shape) if all(shape) else np.zeros(shape, np.float32)

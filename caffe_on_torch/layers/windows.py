@@ -1,6 +1,7 @@
 """Kernel sizes, strides and pads, which Convolution and Pooling spell in the same ways."""
 
 from caffe_on_torch.errors import DefinitionError
+from caffe_on_torch.limits import LARGEST_WINDOW
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Shape
 
@@ -24,6 +25,9 @@ def per_axis(param: Message, field: str, axes: int, default: int) -> Shape:
             "Give one, or one for each."
         )
     values = tuple(given if len(given) == axes else (given or [default]) * axes)
-    if (field != "pad" and 0 in values) or max(values, default=0) >= 2**31:
-        raise DefinitionError(f"{field} is {list(values)}. Give a positive size for every axis.")
+    if (field != "pad" and 0 in values) or max(values, default=0) > LARGEST_WINDOW:
+        raise DefinitionError(
+            f"{field} is {list(values)}. Give a positive size for every axis, up to "
+            f"{LARGEST_WINDOW}."
+        )
     return values

@@ -1,5 +1,6 @@
 """Running a graph whole, as one autograd graph."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from caffe_on_torch.errors import CaffeError, DefinitionError
 from caffe_on_torch.layers import Layer
+from caffe_on_torch.limits import check_room
 from caffe_on_torch.net.graph import Graph, Node
 from caffe_on_torch.proto.stored import Shape
 
@@ -27,13 +29,18 @@ class Step:
         shapes = [bottom.shape for bottom in bottoms]
         expected = None if shapes == self._checked else self._check([tuple(s) for s in shapes])
         try:
+            if expected and bottoms and bottoms[0].is_cpu and not torch._C._is_tracing():
+                check_room(max(map(math.prod, expected)))
             tops = _several(op(*bottoms))
         except CaffeError as error:
             if self.node.layers:
                 error.locate(self.node.layers[0].place)
             raise
         except Exception as error:
-            error.add_note(f"in {self.node.layers[0].place if self.node.layers else 'a net'}")
+            place = self.node.layers[0].place if self.node.layers else "a net"
+            if problem := _users_fault(error, shapes):
+                raise DefinitionError(f"{place}: {problem}") from error
+            error.add_note(f"in {place}")
             raise
         if expected is not None:
             self._check_tops(op, tops, expected)
@@ -59,6 +66,19 @@ class Step:
                 f"{layer.place}: forward gave tops of shapes {[list(s) for s in found]}, but "
                 f"top_shapes says {[list(s) for s in expected]}. Make the two methods agree."
             )
+
+
+def _users_fault(error: Exception, shapes: list[torch.Size]) -> str | None:
+    """Words for the failures of torch's kernels that a definition can cause."""
+    if isinstance(error, RuntimeError | ZeroDivisionError | IndexError):
+        if any(0 in shape for shape in shapes):
+            return (
+                f"it cannot run on bottoms of shapes {[list(s) for s in shapes]}, as one is empty "
+                f"({error}). Check the sizes before it."
+            )
+        if "without overflow" in str(error):
+            return f"one of its options is too large ({error}). Check them."
+    return None
 
 
 def _several(tops: Tensor | Sequence[Tensor] | None) -> Sequence[Tensor]:

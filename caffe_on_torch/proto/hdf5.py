@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 from h5py import h5d, h5f, h5g, h5p, h5s, h5t
 
-from caffe_on_torch.errors import WeightsError
+from caffe_on_torch.errors import CaffeError, WeightsError
 from caffe_on_torch.files import StrPath, reading, replacing
 from caffe_on_torch.proto.stored import SavedLayer, SolverState, StoredBlob, StoredLayer
 
@@ -73,7 +73,7 @@ def read_solver_state(path: StrPath) -> SolverState:
     with _opened(path, "a solver state", "history") as file:
         history = [_blob(file["history"][str(i)]) for i in range(len(file["history"]))]
         learned_net = file["learned_net"].asstr("utf-8")[()] if "learned_net" in file else None
-        iteration, step = (int(file[name][...].item()) for name in ("iter", "current_step"))
+        iteration, step = (int(_values(file[name]).item()) for name in ("iter", "current_step"))
         if iteration < 0:
             raise ValueError(f"its iteration is {iteration}")
     return SolverState(iteration, learned_net, history, step)
@@ -94,21 +94,38 @@ def write_solver_state(path: StrPath, state: SolverState) -> None:
 
 
 def _blob(dataset: Any) -> StoredBlob:
-    return StoredBlob(np.asarray(dataset[()], np.float32))
+    return StoredBlob(np.asarray(_values(dataset), np.float32))
+
+
+def _values(dataset: Any) -> Any:
+    # Before allocating. Deflate packs by about a thousand to one at best.
+    stored = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
+    if dataset.nbytes > stored * (1100 if dataset.compression else 1):
+        raise ValueError(f"{dataset.name} has shape {dataset.shape}, but holds {stored} bytes")
+    return dataset[()]
+
+
+@contextmanager
+def open_to_read(path: StrPath, what: str, error: type[CaffeError]) -> Iterator[Any]:
+    """An HDF5 file. Damage in it, which h5py reports in many ways, becomes `error`."""
+    damage = (AttributeError, KeyError, OverflowError, RuntimeError, TypeError, ValueError)
+    with reading(path, error):
+        try:
+            with h5py.File(path, "r", locking=False) as file:
+                yield file
+        except damage as cause:
+            raise error(f"{path}: cannot be read as {what}: {cause}") from None
 
 
 @contextmanager
 def _opened(path: StrPath, what: str, group: str) -> Iterator[Any]:
-    with reading(path, WeightsError), h5py.File(path, "r", locking=False) as file:
+    with open_to_read(path, what, WeightsError) as file:
         if not isinstance(file.get(group), h5py.Group):
             raise WeightsError(
                 f"{path}: not {what}: this HDF5 file has no group /{group}, but "
                 f"{', '.join(list(file)[:5]) or 'nothing'}. Check that it is the right file."
             )
-        try:
-            yield file
-        except (KeyError, ValueError, TypeError, RuntimeError) as cause:
-            raise WeightsError(f"{path}: cannot be read as {what}: {cause}") from None
+        yield file
 
 
 @contextmanager

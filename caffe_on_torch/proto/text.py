@@ -12,6 +12,7 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.files import StrPath, reading, replacing
+from caffe_on_torch.limits import DEEPEST_NESTING, MOST_LAYERS
 from caffe_on_torch.proto import forks, freeform, schema
 from caffe_on_torch.proto.schema import Message
 
@@ -25,6 +26,7 @@ _TOKEN = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _ESCAPE = re.compile(r"\\(.)")
+_NOT_UTF8 = "a string is not valid UTF-8. Save the file as UTF-8."
 _BUILT_IN = forks.BVLC_TYPES | forks.FORK_TYPES
 
 
@@ -59,7 +61,7 @@ def parse_prototxt(text: str, message: Message, name: str = "<text>") -> Origin:
             f"{name}: this is a binary or UTF-16 file, where a prototxt was expected. "
             "Give the text definition, saved as UTF-8."
         )
-    text, lines = _scan(text)
+    text, lines = _scan(text, name)
     try:
         try:
             text_format.Parse(text, message)
@@ -75,14 +77,14 @@ def parse_prototxt(text: str, message: Message, name: str = "<text>") -> Origin:
     return Origin(name, lines)
 
 
-def _scan(text: str) -> tuple[str, dict[str, list[int]]]:
+def _scan(text: str, name: str) -> tuple[str, dict[str, list[int]]]:
     """Respell what only C++ accepts, and note the lines of top-level fields and of layers."""
     lines: dict[str, list[int]] = defaultdict(list)
     enclosing: list[str] = []
-    line, word = 1, ""
+    line, word, layers = 1, "", 0
 
     def visit(match: re.Match[str]) -> str:
-        nonlocal line, word
+        nonlocal line, word, layers
         token = match[0]
         match match.lastgroup:
             case "newline":
@@ -93,6 +95,12 @@ def _scan(text: str) -> tuple[str, dict[str, list[int]]]:
                     lines[".".join([*enclosing[:2], word])].append(line)
             case "open":
                 enclosing.append(word)
+                layers += word in ("layer", "layers")
+                if len(enclosing) > DEEPEST_NESTING or layers > MOST_LAYERS:
+                    raise DefinitionError(
+                        f"{name}:{line}: a file may have at most {MOST_LAYERS} layers, and blocks "
+                        f"at most {DEEPEST_NESTING} deep. Check its brackets."
+                    )
             case "close" if enclosing:
                 word = enclosing.pop()
             case "comment":
@@ -105,7 +113,11 @@ def _scan(text: str) -> tuple[str, dict[str, list[int]]]:
                 return _ESCAPE.sub(lambda escape: "?" if escape[1] == "?" else escape[0], token)
         return token
 
-    return _TOKEN.sub(visit, text), dict(lines)
+    text = _TOKEN.sub(visit, text)
+    if stray := re.search("[\ud800-\udfff]", text):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise DefinitionError(f"{name}:{line}: {_NOT_UTF8}")
+    return text, dict(lines)
 
 
 def _set_own_params_aside(text: str, name: str) -> str:
@@ -174,7 +186,7 @@ def _explain(problem: str, line: str) -> str:
         values = schema.DESCRIPTOR.pool.FindEnumTypeByName(match[1]).values_by_name
         return f"{match[2]} is not one of {', '.join(values)}, written without quotes."
     if "codec can't" in problem:
-        return "a string is not valid UTF-8. Save the file as UTF-8."
+        return _NOT_UTF8
     return problem.encode("ascii", "backslashreplace").decode()[:300]
 
 

@@ -65,7 +65,7 @@ def read(path: StrPath) -> SideFile:
             raise ValueError
         content = json.loads(body, object_hook=_decode)
         return SideFile(list(content["snapshot"]), list(content["ranks"]))
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise WeightsError(f"{path}: the file is damaged. Copy it again, {advice}") from None
 
 

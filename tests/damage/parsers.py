@@ -4,6 +4,7 @@ Each entry of PARSERS writes its samples in the working directory, and returns t
 function that parses the file at INPUT.
 """
 
+import json
 import re
 import struct
 from contextlib import suppress
@@ -13,21 +14,23 @@ import click
 import cv2
 import h5py
 import numpy as np
+from caffe_on_torch.cli import flags
 
 from caffe_on_torch import CaffeError, Solver
-from caffe_on_torch.cli import flags
 from caffe_on_torch.data import classics
 from caffe_on_torch.data.datum import decode_datum, encode_datum
 from caffe_on_torch.data.hdf5 import HDF5Batches, Position, read_row_shapes
 from caffe_on_torch.data.lists import read_image_list
 from caffe_on_torch.data.window_file import read_window_file
-from caffe_on_torch.proto import binary, schema, snapshots
+from caffe_on_torch.proto import binary, freeform, schema, snapshots
 from caffe_on_torch.proto.definitions import NetDefinition
 from caffe_on_torch.proto.stored import StoredBlob
-from caffe_on_torch.proto.text import format_prototxt, read_prototxt
+from caffe_on_torch.proto.text import block_text, format_prototxt, read_prototxt
 from caffe_on_torch.proto.upgrade import upgrade_solver
+from caffe_on_torch.solvers import side_file
 from tests.helpers import images
 from tests.project import NET, write_project
+from tests.solvers.runs import BUSY, BUSY_NET
 
 INPUT = "input"
 
@@ -82,6 +85,33 @@ def wire():
 
 def hdf5_snapshot():
     return _snapshot(snapshot_format="HDF5"), _read_snapshot
+
+
+def run_state():
+    def parse():
+        with suppress(CaffeError):
+            side_file.read(INPUT)
+        # With a true checksum, which would otherwise stop all damage at the door.
+        Path("sealed").write_bytes(side_file.with_header(Path(INPUT).read_bytes()))
+        side_file.read("sealed")
+
+    write_project(BUSY_NET, **BUSY)
+    whole = side_file.beside(Solver.from_file("solver.prototxt").snapshot()).read_bytes()
+    array = {"$array": {"$bytes": "AAAAAAAAAAA="}, "dtype": "<i4", "shape": [2, 1]}
+    short = json.dumps({"snapshot": ["a", "b"], "ranks": [{"seed": 1, "parts": {"x": array}}]})
+    return [whole, whole.partition(b"\n")[2], short.encode()], parse
+
+
+def own_options():
+    def parse():
+        defaults = {"size": int, "rate": 0.5, "on": False, "name": "", "steps": [int]}
+        blocks = {"inner": {"k": 1}, "filler": schema.FillerParameter()}
+        for spec in NetDefinition.from_file(INPUT).param.layer:
+            freeform.read_options(block_text(spec, "my_param"), defaults | blocks)
+
+    text = b"""layer { type: "Mine" my_param { size: 3 rate: 1e-2f on: true name: "a" 'b' # c
+        steps: [1, 2] steps: 3 inner < k: 0x10 > filler { std: 2 variance_norm: FAN_IN } } }"""
+    return [text], parse
 
 
 def hdf5_data():
@@ -143,7 +173,7 @@ def command_line():
 PARSERS = {
     make.__name__: make
     for make in (
-        *(prototxt, wire, hdf5_snapshot, hdf5_data, datum),
+        *(prototxt, wire, hdf5_snapshot, hdf5_data, datum, run_state, own_options),
         *(image_list, window_file, idx_and_cifar, command_line),
     )
 }
