@@ -71,7 +71,8 @@ def prepare(net: Net, optimizer: CaffeOptimizer, param: Message, prefix: str) ->
     if not _is_hdf5(param):
         copies = 1 + param.snapshot_diff
         model = sum(_size(layer.blobs) * copies + layer.spec.ByteSize() for layer in net.layers)
-        if (size := max(model, _size(_history(net, optimizer)))) > binary.SIZE_LIMIT:
+        state = _size([x.tensor for x in net.learnables]) * len(optimizer.history_names)
+        if (size := max(model, state)) > binary.SIZE_LIMIT:
             raise DefinitionError(
                 f"a snapshot of this net needs a file of {size} bytes, past the 2 GiB limit of "
                 "binary proto. Put `snapshot_format: HDF5` in the solver."
