@@ -15,6 +15,7 @@ from pathlib import Path
 
 from caffe_on_torch.cli import commands  # noqa: F401 (imported once, so that restarts are cheap)
 from caffe_on_torch.cli.main import main as cot
+
 from tests.project import write_project
 from tests.solvers.runs import BUSY, BUSY_NET
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from caffe_on_torch.errors import DataError, DefinitionError
+from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers.base import Buffers, Layer, canonical_axis, register_layer
 from caffe_on_torch.layers.fillers import constant
-from caffe_on_torch.layers.indices import out_of_range
+from caffe_on_torch.layers.indices import in_range
 from caffe_on_torch.proto.stored import Shape
 
 _LAST_PASS_ONLY = (
@@ -75,11 +75,15 @@ class Embed(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         indices = x.reshape(-1).long()
-        if (index := out_of_range(indices, self.input_dim)) is not None:
-            raise DataError(
+        indices = in_range(
+            self,
+            indices,
+            self.input_dim,
+            lambda index: (
                 f"index {index} is outside 0 to {self.input_dim - 1}. "
                 "Correct the data or input_dim."
-            )
+            ),
+        )
         y = self.weight.index_select(0, indices).reshape(*x.shape, self.num_output)
         return y if self.bias is None else y + self.bias
 

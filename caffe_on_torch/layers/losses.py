@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from caffe_on_torch.errors import DataError, DefinitionError
+from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers.base import Buffers, Layer, canonical_axis, register_layer
 from caffe_on_torch.layers.gradients import with_gradient_of
-from caffe_on_torch.layers.indices import out_of_range
+from caffe_on_torch.layers.indices import in_range
 from caffe_on_torch.proto import binary, schema
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import Shape
@@ -38,7 +38,7 @@ def check_labels(scores: Shape, labels: Shape, axis: int) -> int:
 
 
 def class_indices(
-    scores: Tensor, labels: Tensor, axis: int, ignored: int | None
+    layer: Layer, scores: Tensor, labels: Tensor, axis: int, ignored: int | None
 ) -> tuple[Tensor, Tensor | None]:
     """Labels as indices along `axis` of the scores, and which of them count (None for all)."""
     shape = list(scores.shape)
@@ -47,11 +47,15 @@ def class_indices(
     valid = None if ignored is None else indices != ignored
     if valid is not None:
         indices = indices * valid
-    if (label := out_of_range(indices, classes)) is not None:
-        raise DataError(
+    indices = in_range(
+        layer,
+        indices,
+        classes,
+        lambda label: (
             f"label {label} is outside 0 to {classes - 1}, the classes of its scores. "
             "Correct the data or num_output, or name it as the ignore_label."
-        )
+        ),
+    )
     return indices, valid
 
 
@@ -116,7 +120,7 @@ class SoftmaxWithLoss(Loss):
         return with_gradient_of(terms, terms.clamp(max=_LARGEST_LOSS)), log_probabilities
 
     def forward(self, scores: Tensor, labels: Tensor) -> Tensor | tuple[Tensor, ...]:
-        indices, valid = class_indices(scores, labels, self.axis, self.ignored)
+        indices, valid = class_indices(self, scores, labels, self.axis, self.ignored)
         terms, log_probabilities = self.terms(scores, indices)
         loss = self.normalise(terms, valid, math.prod(scores.shape[: self.axis]))
         return (loss, log_probabilities.exp()) if self.top_count == 2 else loss
@@ -156,7 +160,7 @@ class InfogainLoss(Loss):
     ) -> Tensor | tuple[Tensor, Tensor]:
         classes = scores.shape[self.axis]
         matrix = (self.matrix if matrix is None else matrix.detach()).reshape(classes, classes)
-        indices, valid = class_indices(scores, labels, self.axis, self.ignored)
+        indices, valid = class_indices(self, scores, labels, self.axis, self.ignored)
         logs = scores.log_softmax(self.axis)
         capped = with_gradient_of(logs, logs.clamp(min=math.log(_LEAST_PROBABILITY)))
         gains = F.embedding(indices.squeeze(self.axis), matrix).movedim(-1, self.axis)
@@ -182,7 +186,7 @@ class MultinomialLogisticLoss(_OneLabelAnItem):
 
     def forward(self, probabilities: Tensor, labels: Tensor) -> Tensor:
         rows = as_rows(probabilities)
-        chosen = rows.gather(1, class_indices(rows, labels, 1, None)[0])
+        chosen = rows.gather(1, class_indices(self, rows, labels, 1, None)[0])
         floored = with_gradient_of(chosen, chosen.clamp(min=_LEAST_PROBABILITY))
         return mean_over_batch(-floored.log())
 
@@ -198,7 +202,7 @@ class HingeLoss(_OneLabelAnItem):
 
     def forward(self, scores: Tensor, labels: Tensor) -> Tensor:
         rows = as_rows(scores)
-        signs = torch.ones_like(rows).scatter(1, class_indices(rows, labels, 1, None)[0], -1)
+        signs = torch.ones_like(rows).scatter(1, class_indices(self, rows, labels, 1, None)[0], -1)
         margins = (rows * signs + 1).relu()
         return mean_over_batch(margins * margins if self.squared else margins)
 
@@ -224,7 +228,7 @@ class Accuracy(Layer):
     def forward(self, scores: Tensor, labels: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         scores = scores.detach()
         classes = scores.shape[self.axis]
-        indices, valid = class_indices(scores, labels, self.axis, self.ignored)
+        indices, valid = class_indices(self, scores, labels, self.axis, self.ignored)
         # Counting the scores that are beaten makes a NaN a miss.
         beaten = (scores < scores.gather(self.axis, indices)).sum(self.axis, keepdim=True)
         dtype = torch.promote_types(scores.dtype, torch.float32)

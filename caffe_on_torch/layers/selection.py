@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from caffe_on_torch.errors import DataError, DefinitionError
+from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers.base import Layer, at_least, canonical_axis, register_layer
-from caffe_on_torch.layers.indices import out_of_range
+from caffe_on_torch.layers.indices import in_range
 from caffe_on_torch.proto.stored import Shape
 
 
@@ -112,9 +112,13 @@ class BatchReindex(Layer):
         return [(*indices, *items[1:])]
 
     def forward(self, x: Tensor, indices: Tensor) -> Tensor:
-        indices = indices.long()
-        if (index := out_of_range(indices, x.shape[0])) is not None:
-            raise DataError(
-                f"index {index} is outside 0 to {x.shape[0] - 1}, the items of the first bottom."
-            )
+        count = x.shape[0]
+        indices = in_range(
+            self,
+            indices.long(),
+            count,
+            lambda index: (
+                f"index {index} is outside 0 to {count - 1}, the items of the first bottom."
+            ),
+        )
         return x.index_select(0, indices)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from caffe_on_torch.errors import DivergenceError
 from caffe_on_torch.layers import Layer
+from caffe_on_torch.layers.indices import IndexWatch
 from caffe_on_torch.net import Net
 
 _ADVICE = "Lower base_lr, set clip_gradients, or check the data. Earlier snapshots are untouched."
@@ -20,6 +21,7 @@ class LossWatch:
 
     def __init__(self, net: Net) -> None:
         self.net = net
+        self.indices = IndexWatch()
         self._sources = [node.layers[0] for node in net.graph.nodes if node.is_source]
         self._positions: list[dict[str, Any]] = []
         self._unchecked: list[tuple[int, Tensor]] = []
@@ -37,6 +39,7 @@ class LossWatch:
             raise _diverged(iteration, value, self._repeat(passes))
 
     def check(self) -> None:
+        self.indices.check()
         unchecked, self._unchecked = self._unchecked, []
         values = torch.stack([loss for _, loss in unchecked]).tolist() if unchecked else []
         for (iteration, _), value in zip(unchecked, values, strict=True):

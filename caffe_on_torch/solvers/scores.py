@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from caffe_on_torch.errors import DefinitionError
+from caffe_on_torch.layers.indices import IndexWatch
 from caffe_on_torch.net import BlobRunner, Net
 from caffe_on_torch.net.module import Evaluation
 from caffe_on_torch.net.recorder import Recorder
@@ -21,7 +22,7 @@ def average(
     sums: list[Tensor] = []
     if net.debug_info and not recorder:
         recorder = Recorder(BlobRunner(net))
-    with torch.no_grad():
+    with torch.no_grad(), IndexWatch().watching():
         for batch in range(batches):
             result = (recorder or net).evaluate()
             if recorder:

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from caffe_on_torch import Solver
+from caffe_on_torch.layers import indices
 from caffe_on_torch.proto import binary
 from tests.helpers import COT, cot, layer, linear, refused
 from tests.project import write_project
@@ -181,6 +182,23 @@ def test_a_bad_number_fails_the_command_and_spares_the_snapshots(fault, phrases,
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert all(phrase in done.stderr.splitlines()[-1] for phrase in phrases)
     assert sorted(contents()) == [f"snap_iter_2.{kind}" for kind in KINDS]
+
+
+@pytest.mark.parametrize("fields", [{}, {"display": 4}, {"snapshot": 4}])
+def test_a_gpu_keeps_a_bad_label_until_it_is_next_read_from(fields, device, monkeypatch):
+    """On the CPU too, by taking it for a device that must not be waited for."""
+    monkeypatch.setattr(indices, "_would_stall", lambda _: True)
+    write_rows(label=7, **fields)
+    late = solver(device)
+    with refused("layer 'loss' (SoftmaxWithLoss): label 7 is outside 0 to 2"):
+        late.solve()
+    assert (late.iter, contents()) == (4 if fields else 9, {})
+
+
+def test_a_gpu_names_a_bad_label_of_a_test(gpu):
+    write_rows(label=7, test_iter=5, test_interval=1)
+    with refused("layer 'loss' (SoftmaxWithLoss): label 7 is outside 0 to 2"):
+        solver(gpu).test()
 
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])

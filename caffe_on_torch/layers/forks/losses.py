@@ -117,7 +117,7 @@ class SoftmaxWithLossOHEM(SoftmaxWithLoss):
         return [(), *bottoms][: self.top_count]
 
     def forward(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
-        indices, valid = class_indices(scores, labels, self.axis, self.ignored)
+        indices, valid = class_indices(self, scores, labels, self.axis, self.ignored)
         terms, log_probabilities = self.terms(scores, indices)
         if self.class_weights is not None:
             terms = terms * self.class_weights[indices]
@@ -149,7 +149,7 @@ class CenterLoss(Loss):
     def forward(self, features: Tensor, labels: Tensor) -> Tensor:
         rows = features.reshape(-1, self.centres.shape[1])
         scores = rows.new_empty(()).expand(len(rows), len(self.centres))  # only its shape is used
-        indices = class_indices(scores, labels, 1, None)[0].flatten()
+        indices = class_indices(self, scores, labels, 1, None)[0].flatten()
         gaps = rows - self.centres.detach()[indices]
         loss = mean_over_batch(gaps * gaps) / 2
         return _MoveCentres.apply(loss, self.centres, gaps.detach(), indices)

@@ -4,13 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from caffe_on_torch.errors import DataError, DefinitionError
+from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers.base import Layer, register_layer
 from caffe_on_torch.layers.data import positive
 from caffe_on_torch.layers.forks.checks import four_axes
 from caffe_on_torch.layers.forks.variants import has_any, variant_of
 from caffe_on_torch.layers.gradients import with_gradient_of
-from caffe_on_torch.layers.indices import out_of_range
+from caffe_on_torch.layers.indices import in_range
 from caffe_on_torch.proto.stored import Shape
 
 
@@ -68,11 +68,15 @@ class Unpooling(Layer):
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         height, width = self._top_size(x.shape)
         values, places = x.flatten(2), mask.detach().flatten(2).long()
-        if (place := out_of_range(places, height * width)) is not None:
-            raise DataError(
+        places = in_range(
+            self,
+            places,
+            height * width,
+            lambda place: (
                 f"the mask holds {place}, which is outside a top of {height} x {width}. "
                 "Set upsample_h and upsample_w to the size of the pooling layer's bottom."
-            )
+            ),
+        )
         # Overlapping windows can name one place twice. The last value stays, and all get its diff.
         order = torch.arange(places.shape[2], device=x.device, dtype=torch.int32).expand_as(places)
         last = order.new_zeros(*x.shape[:2], height * width)
