@@ -27,6 +27,8 @@ class LRN(Layer):
         self.k = param.k if self.across_channels else 1.0
         if self.size % 2 == 0:
             raise DefinitionError(f"local_size is {self.size}; it must be odd.")
+        if abs(self.beta) > 1e30:
+            raise DefinitionError(f"beta is {self.beta:g}, which overflows. It is usually 0.75.")
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         if len(bottoms[0]) != 4:
