@@ -47,6 +47,10 @@ class Team:
     def from_root(self, value: Value) -> Value:
         return value
 
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value in order, or none if they cannot be had."""
+        return [value] if self.count == 1 else []
+
     def any(self, *flags: bool, patient: bool = False) -> list[bool]:
         """Whether each flag is set on some rank. `patient` waits for as long as a test may take."""
         return list(flags)
@@ -86,6 +90,12 @@ class Group(Team):
         with self._in_touch():
             dist.broadcast_object_list(box, 0, self._groups["cpu"])
         return box[0]
+
+    def gather(self, value: Value) -> list[Value]:
+        values = [value] * self.count
+        with self._in_touch():
+            dist.all_gather_object(values, value, self._patient)
+        return values
 
     def any(self, *flags: bool, patient: bool = False) -> list[bool]:
         counts = torch.tensor(flags, dtype=torch.int32, device="cpu")

@@ -44,13 +44,10 @@ def train(
     if snapshot == "latest":
         snapshot = snapshots.latest(snapshots.resolve_prefix(param, solver))
     if snapshot or weights:
-        param.weights[:] = split(weights)
+        param.weights[:] = [] if snapshot else split(weights)
     trainer = Solver(param, process.own_gpu(gpu), origin, **options)
     if param.random_seed >= 0:  # on a GPU, and when compiled, Dropout draws from torch
         torch.manual_seed(param.random_seed + trainer.team.rank)
-
-        param.weights[:] = [] if snapshot else split(weights)
-    trainer = Solver(param, process.one_gpu(gpu), origin)
     if snapshot:
         trainer.restore(snapshot)
 

@@ -62,6 +62,9 @@ class RandomWindow(Cropper):
 class DenseBatches(ImageListBatches):
     label_files: list[str]
 
+    def listed_files(self) -> list[str]:
+        return super().listed_files() + [self.root + name for name in self.label_files]
+
     def _read(self, batch: list[ListedImage]) -> list[Image]:
         images = parallel_map(self._read_pair, batch)
         self.cropper.check(images, lambda i: f"{self.path}:{batch[i].line}: {batch[i].name}")

@@ -92,6 +92,9 @@ class HDF5Batches:
     shuffle_seed: int | None
     shard: Shard = WHOLE
 
+    def listed_files(self) -> list[str]:
+        return self.paths
+
     def batches(self, position: Position) -> Iterator[tuple[Arrays, Position]]:
         memories = [Recycler() for _ in self.names]
         wanted = self.batch_size * self.shard.ranks

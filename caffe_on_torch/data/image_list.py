@@ -60,6 +60,9 @@ class ImageListBatches:
         (image,) = self._read([self.images[order[position.done]]])
         return position, (self.batch_size, *self.cropper.shape(image.shape))
 
+    def listed_files(self) -> list[str]:
+        return [self.root + image.name for image in self.images]
+
     def batches(self, position: Position) -> Iterator[tuple[tuple[Crops, Floats], Position]]:
         order, done, shuffle_state, crop_state = position
         stream = RandomStream(0)

@@ -2,11 +2,13 @@
 
 import codecs
 import os
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from caffe_on_torch.errors import DataError
-from caffe_on_torch.files import StrPath, reading
+from caffe_on_torch.files import StrPath, reading, working_directory_hint
 
 
 class ListedImage(NamedTuple):
@@ -48,6 +50,27 @@ def read_image_list(path: StrPath) -> list[ListedImage]:
             )
         images.append(ListedImage(words[0], label, number))
     return images
+
+
+def check_present(paths: Iterable[str]) -> None:
+    """Lists each folder once, which is far faster than asking for each of a million files."""
+
+    @cache
+    def names_in(folder: str) -> set[str]:
+        with suppress(OSError, ValueError):
+            return set(os.listdir(folder or "."))
+        return set()
+
+    def is_present(path: str) -> bool:
+        folder, slash, name = path.rpartition("/")
+        return name in names_in(folder + slash) or os.path.exists(path)
+
+    if missing := [path for path in paths if not is_present(path)]:
+        more = f", nor {len(missing) - 1} more that are listed" if missing[1:] else ""
+        raise DataError(
+            f"there is no file {missing[0]!r}{more}.{working_directory_hint(missing[0])} "
+            "Correct the list."
+        )
 
 
 def whole_number(word: str) -> int | None:

@@ -14,7 +14,10 @@ _DEEPEST = 1024
 
 
 class BatchSource(Protocol[Batch]):
-    """A fixed description of a stream of batches. All that moves is in the position."""
+    """A fixed description of a stream of batches. All that moves is in the position.
+
+    One that opens files as it goes also has `listed_files()`, for a solver to check first.
+    """
 
     def batches(self, position: Any) -> Iterator[tuple[Batch, Any]]:
         """Batches without end from `position`, each with the position that follows it."""

@@ -41,6 +41,10 @@ class WindowBatches:
     mirror: bool
     cache_images: bool
 
+    def listed_files(self) -> list[str]:
+        used = np.union1d(self.file.background[:, 0], self.file.foreground[:, 0])
+        return [self.file.images[index] for index in used]
+
     def batches(self, random_state: Any) -> Iterator[tuple[Warped, Any]]:
         stream = RandomStream(0)
         stream.state = random_state

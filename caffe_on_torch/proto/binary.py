@@ -162,6 +162,8 @@ def read_solver_state(path: StrPath) -> SolverState:
         )
         if not state.HasField("iter") or state.iter < 0:
             raise DecodeError("it has no iteration number")
+        if state.current_step < 0 or not isinstance(state.learned_net, str):
+            raise DecodeError("its step count or the name of its weights is damaged")
         history = [decode_blob(blob) for blob in wire.payloads(content, _HISTORY)]
     learned_net = state.learned_net if state.HasField("learned_net") else None
     return SolverState(state.iter, learned_net, history, state.current_step)

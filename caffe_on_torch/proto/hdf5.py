@@ -74,8 +74,8 @@ def read_solver_state(path: StrPath) -> SolverState:
         history = [_blob(file["history"][str(i)]) for i in range(len(file["history"]))]
         learned_net = file["learned_net"].asstr("utf-8")[()] if "learned_net" in file else None
         iteration, step = (int(_values(file[name]).item()) for name in ("iter", "current_step"))
-        if iteration < 0:
-            raise ValueError(f"its iteration is {iteration}")
+        if min(iteration, step) < 0:
+            raise ValueError(f"its iteration is {iteration} and its step count {step}")
     return SolverState(iteration, learned_net, history, step)
 
 

@@ -2,7 +2,9 @@
 
 import logging
 
+from caffe_on_torch.data.lists import check_present
 from caffe_on_torch.errors import DefinitionError, located
+from caffe_on_torch.layers.data import PrefetchingSource
 from caffe_on_torch.net import Net, NetBuilder
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.definitions import NetDefinition
@@ -54,6 +56,15 @@ def build_nets(param: Message, origin: Origin, stream: RandomStream) -> tuple[Ne
         log.info(f"Creating test net (#{index}) specified by {named(source)}")
         test_nets.append(build(source, schema.TEST, param.test_state[index : index + 1]))
     return net, test_nets
+
+
+def check_data(nets: list[Net]) -> None:
+    """Find a missing file now, rather than hours into training."""
+    for layer in (layer for net in nets for layer in net.layers):
+        source = layer.batches.source if isinstance(layer, PrefetchingSource) else None
+        if listed_files := getattr(source, "listed_files", None):
+            with located(layer.place):
+                check_present(listed_files())
 
 
 def _definition(param: Message, origin: Origin, field: str, index: int) -> NetDefinition:

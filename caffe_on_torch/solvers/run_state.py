@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from caffe_on_torch.blob import to_array
+from caffe_on_torch.distributed import Team
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.net import Net
 from caffe_on_torch.net.weights import copy_into, pair_up
@@ -86,9 +87,14 @@ class RunState:
     def __init__(self, nets: Sequence[Net], schedule: Schedule, losses: deque[Tensor]) -> None:
         """`nets` are the train net and then the test nets."""
         self.nets, self.schedule, self.losses = nets, schedule, losses
-        self._before_testing: State | None = None
+        self._before_testing: tuple[list[State], State] | None = None
 
-    def _parts(self, with_statistics: bool) -> dict[str, Part]:
+    def _statistics(self) -> _Values:
+        """The blobs that a forward pass changes, such as BatchNorm's."""
+        blobs = (learnable.tensor for learnable in self.nets[0].learnables)
+        return _Values([blob for blob in blobs if not isinstance(blob, nn.Parameter)])
+
+    def _parts(self) -> dict[str, Part]:
         """The names are part of the side file's format."""
         train, *tests = self.nets
         parts: dict[str, Part] = {
@@ -98,9 +104,6 @@ class RunState:
         }
         if train.device.type == "cuda":
             parts["GPU random numbers"] = _GpuRandomness(train.device)
-        if with_statistics:
-            blobs = (learnable.tensor for learnable in train.learnables)
-            parts["statistics"] = _Values([b for b in blobs if not isinstance(b, nn.Parameter)])
         parts |= _named("train net", train)
         for index, net in enumerate(tests):
             shared = {layer for layer, _ in pair_up(net.layers, train.layers)}
@@ -109,26 +112,25 @@ class RunState:
             parts |= _named(f"test net {index}", net)
         return parts
 
-    def capture(self, with_statistics: bool = False) -> State:
-        """`with_statistics` adds the blobs that a forward pass changes, such as BatchNorm's."""
-        states = {name: part.run_state() for name, part in self._parts(with_statistics).items()}
+    def _capture(self) -> State:
+        states = {name: part.run_state() for name, part in self._parts().items()}
         return {"seed": self._seed, "parts": {name: s for name, s in states.items() if s}}
 
     @property
     def _seed(self) -> int:
         return self.schedule.param.random_seed
 
-    def resume(self, ranks: Sequence[State], rank: int = 0, count: int = 1) -> None:
-        """Go on from a snapshot's states, as one of `count` ranks. Say so if that is not exact."""
+    def resume(self, ranks: Sequence[State], team: Team) -> None:
+        """Go on from a snapshot's states, and say so if that is not exact."""
         self.losses.clear()
         if not ranks:
-            reason = "The snapshot has no .runstate file of its own"
-        elif len(ranks) != count:
-            reason = f"The snapshot was made on {len(ranks)} devices, not {count}"
-        elif ranks[rank]["seed"] != self._seed:
+            reason = "The snapshot has no run state of its own"
+        elif len(ranks) != team.count:
+            reason = f"The snapshot's number of ranks is {len(ranks)}, not {team.count}"
+        elif ranks[team.rank]["seed"] != self._seed:
             reason = "The snapshot was made with another random_seed"
         else:
-            self._take(ranks[rank])
+            self._take(ranks[team.rank])
             return
         log.warning(f"{reason}. As in Caffe, the data and the random numbers do not resume.")
 
@@ -138,7 +140,7 @@ class RunState:
         for layer in (layer for net in self.nets for layer in net.layers):
             if layer.spec.type == "Python" and not (layer.spec.bottom or layer.run_state()):
                 log.warning(f"{layer.place} has no run_state method, so its data starts afresh.")
-        for name, part in self._parts(with_statistics=False).items():
+        for name, part in self._parts().items():
             if current := part.run_state():
                 try:
                     state = _like(current, saved["parts"][name])
@@ -149,32 +151,40 @@ class RunState:
         if afresh:
             log.warning(f"Changed since the snapshot, so starting afresh: {'; '.join(afresh)}.")
 
-    def _rewind(self, state: State) -> None:
-        parts = self._parts(with_statistics=True)
-        for name, value in state["parts"].items():
-            parts[name].set_run_state(value)
+    def _rewind(self, parts: State) -> None:
+        known = self._parts() | {"statistics": self._statistics()}
+        for name, state in parts.items():
+            known[name].set_run_state(state)
 
     @contextmanager
-    def testing(self) -> Iterator[Callable[[], None]]:
-        """A block that a resumed run repeats from its start. Yields a function that undoes it."""
-        self._before_testing = self.capture(with_statistics=True)
+    def testing(self, team: Team) -> Iterator[Callable[[], None]]:
+        """A block that a resumed run repeats from its start. Yields a function that undoes it.
+
+        Every rank must enter it.
+        """
+        own, statistics = self._capture(), self._statistics().run_state()
+        self._before_testing = team.gather(own), statistics
         try:
-            yield partial(self._rewind, self._before_testing)
+            yield partial(self._rewind, own["parts"] | {"statistics": statistics})
         finally:
             self._before_testing = None
 
     @contextmanager
-    def between_iterations(self) -> Iterator[None]:
-        """For the block, undo what a test that is under way has done."""
+    def for_snapshot(self, team: Team, together: bool) -> Iterator[list[State]]:
+        """Yield the ranks' states, and for the block, undo what a test under way has done.
+
+        Outside a test, the states of several ranks can be had only if all come `together`.
+        """
         if self._before_testing is None:
-            yield
+            yield team.gather(self._capture()) if together or team.count == 1 else []
             return
-        now = self.capture(with_statistics=True)
-        self._rewind(self._before_testing)
+        (ranks, before), statistics = self._before_testing, self._statistics()
+        now = statistics.run_state()
+        statistics.set_run_state(before)
         try:
-            yield
+            yield ranks
         finally:
-            self._rewind(now)
+            statistics.set_run_state(now)
 
 
 def _named(where: str, net: Net) -> dict[str, Layer]:

@@ -27,10 +27,12 @@ from caffe_on_torch.proto.text import Origin, format_prototxt, read_prototxt
 from caffe_on_torch.proto.upgrade import upgrade_solver
 from caffe_on_torch.rng import RandomStream
 from caffe_on_torch.solvers import parallel, scores, snapshots
-from caffe_on_torch.solvers.nets import build_nets
+from caffe_on_torch.solvers.divergence import LossWatch
+from caffe_on_torch.solvers.nets import build_nets, check_data
 from caffe_on_torch.solvers.optimizer import SOLVERS
 from caffe_on_torch.solvers.rates import Schedule
 from caffe_on_torch.solvers.replayed import ReplayedUpdate
+from caffe_on_torch.solvers.run_state import RunState
 from caffe_on_torch.solvers.update import Update, make_optimizer
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class Action(enum.Enum):
     NONE = "none"
     STOP = "stop"
     SNAPSHOT = "snapshot"
+    SNAPSHOT_AND_STOP = "snapshot and stop"  # whatever snapshot_after_train says
 
 
 class Solver:
@@ -101,7 +104,9 @@ class Solver:
         self.on_start: list[Callable[[], object]] = []
         self.on_gradients_ready: list[Callable[[], object]] = []
         self._losses: deque[Tensor] = deque(maxlen=param.average_loss)
-        self._stopped = False
+        self._run = RunState([self.net, *self.test_nets], self.schedule, self._losses)
+        self._watch = LossWatch(self.net)
+        self._stopped = self._resumed = self._can_snapshot = False
         self._last_display = (0, time.perf_counter())
         for paths in param.weights:
             for path in paths.split(","):
@@ -189,19 +194,25 @@ class Solver:
         log.info(f"Learning Rate Policy: {param.lr_policy}")
         if resume is not None:
             self.restore(resume)
+        if self.team.is_root:
+            check_data([self.net, *self.test_nets])
         self._prepare(param.snapshot_after_train)
-        self.step(param.max_iter - self.iter)
+        with self._watch.indices.watching():
+            self.step(param.max_iter - self.iter)
+        self._watch.check()
         if param.snapshot_after_train and not self._due(param.snapshot):
-            self.snapshot()
+            self._snapshot(together=True)
         if self._stopped:
             log.info("Optimization stopped early.")
         else:
-            self._finish()
+            with self._run.testing(self.team):
+                self._finish()
         self.team.any(True, patient=True)  # so that the snapshot is there when any rank returns
 
     def _prepare(self, will_snapshot: bool) -> None:
-        if will_snapshot and self.team.is_root:
-            snapshots.prepare_folder(self.snapshot_prefix)
+        if will_snapshot and self.team.is_root and not self._can_snapshot:
+            snapshots.prepare(self.net, self.optimizer, self.param, self.snapshot_prefix)
+            self._can_snapshot = True
         if not self._is_level:
             self.copy_from_root()
 
@@ -220,14 +231,18 @@ class Solver:
         """Train for this many iterations, with the tests, displays and snapshots that fall due."""
         param = self.param
         self._prepare(param.snapshot > 0)
-        self._losses.clear()
-        self._stopped = False
+        if not self._resumed:
+            self._losses.clear()
+        self._stopped = self._resumed = False
         with working_on(self.device, self.net.run_options.precision):
             for _ in range(iterations):
                 if self._due(param.test_interval) and (self.iter or param.test_initialization):
-                    self.test_all()
+                    self._watch.check()
+                    with self._run.testing(self.team) as undo:
+                        self.test_all()
                     (self._stopped,) = self.team.any(self._stopped, patient=True)
                     if self._stopped:
+                        undo()
                         break
                 self._iterate()
                 if not self._obey_poll(self.team, snapshot_anyway=self._due(param.snapshot)):
@@ -240,9 +255,11 @@ class Solver:
         if recorder := self._recorders.get(self.net):
             recorder.runner.debug_info = display and self.param.debug_info
         flush_views()
+        self._watch.before_passes()
         update, averager = self._update, self._averager
         result = averager.compute_gradients(update) if averager else update.compute_gradients()
         self._publish()
+        self._watch.after_passes(self.iter, result.loss, self.param.iter_size)
         self._losses.append(result.loss)
         if display:
             self._display(result)
@@ -284,7 +301,8 @@ class Solver:
                 )
 
     def _display(self, result: Evaluation) -> None:
-        loss = self.loss  # first, as it waits for the device
+        self._watch.check()  # first, as it waits for the device
+        loss = self.loss
         (last_iter, last_time), self._last_display = (
             self._last_display,
             (self.iter, time.perf_counter()),
@@ -319,24 +337,32 @@ class Solver:
         return mean.outputs
 
     def snapshot(self) -> str:
-        """Write the .caffemodel and .solverstate for this iteration; return the latter's path.
+        """Write this iteration's snapshot, and return the path of its .solverstate.
 
         Only rank 0 writes. On the others the path is empty.
         """
-        if not self.team.is_root:
-            return ""
-        step = self.schedule.current_step
-        return snapshots.write(
-            self.net, self.optimizer, self.param, self.snapshot_prefix, self.iter, step
-        )
+        return self._snapshot(together=False)
+
+    def _snapshot(self, together: bool) -> str:
+        self._watch.check()
+        with self._run.for_snapshot(self.team, together) as ranks:
+            if not self.team.is_root:
+                return ""
+            where = (self.snapshot_prefix, self.iter, self.schedule.current_step)
+            return snapshots.write(self.net, self.optimizer, self.param, *where, ranks)
+
+    def latest_snapshot(self) -> str | None:
+        """The .solverstate of this solver's newest whole snapshot, to give to `solve`."""
+        return snapshots.latest(self.snapshot_prefix)
 
     def restore(self, path: StrPath) -> None:
-        """Take the iteration, weights and history from a .solverstate."""
+        """Go on from a .solverstate; exactly, if its side file is with it."""
         log.info(f"Resuming from {path}")
-        state = snapshots.restore(self.net, self.optimizer, path)
+        state, ranks = snapshots.restore(self.net, self.optimizer, path)
         self.iter, self.schedule.current_step = state.iter, state.current_step
         self._last_display = (self.iter, time.perf_counter())
-        log.info("As in Caffe, the snapshot does not hold the data's position or the random state.")
+        self._run.resume(ranks, self.team)
+        self._resumed = True
 
     def _due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
@@ -344,10 +370,12 @@ class Solver:
     def _obey_poll(self, team: Team | None = None, snapshot_anyway: bool = False) -> bool:
         """Act on `poll`, or on that of any rank of `team`, and say whether to go on."""
         action = self.poll()
-        asked = [action is Action.SNAPSHOT, action is Action.STOP]
+        is_both = action is Action.SNAPSHOT_AND_STOP
+        insists = is_both and not self.param.snapshot_after_train  # else `solve` writes one
+        asked = [insists or action is Action.SNAPSHOT, is_both or action is Action.STOP]
         snapshot, self._stopped = team.any(*asked) if team else asked
         if snapshot_anyway or snapshot:
-            self.snapshot()
+            self._snapshot(together=team is not None)
         return not self._stopped
 
 

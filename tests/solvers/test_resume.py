@@ -104,6 +104,19 @@ def test_every_source_resumes_in_mid_epoch(source, seed):
     assert finish(new_solver(2), "snap_iter_5.solverstate") == expected
 
 
+@pytest.mark.parametrize(
+    ("source", "file"),
+    [(image_list, "pictures/6.png"), (windows, "pictures/0.png"), (hdf5_files, "2.h5")],
+)
+def test_a_missing_listed_file_is_found_before_training(source, file):
+    write_project(source() + head("data"), **BUSY)
+    solver = new_solver(1)
+    Path(file).unlink()
+    with refused("layer 'data'", f"there is no file {file!r}", "Relative paths start from"):
+        solver.solve()
+    assert solver.iter == 0
+
+
 @pytest.mark.parametrize("action", [Action.STOP, Action.SNAPSHOT, Action.SNAPSHOT_AND_STOP])
 def test_a_request_at_any_moment_changes_nothing(action):
     """Moments within tests are among them, and those after the last iteration's extra pass."""
@@ -191,7 +204,7 @@ def test_an_hdf5_snapshot_resumes_exactly(expected):
 @pytest.mark.parametrize(
     ("change", "phrase"),
     [
-        (lambda: Path("snap_iter_5.runstate").unlink(), "has no .runstate file"),
+        (lambda: Path("snap_iter_5.runstate").unlink(), "has no run state"),
         (lambda: shutil.copy("snap_iter_10.runstate", "snap_iter_5.runstate"), "Ignoring snap_"),
         (lambda: shutil.copy("snap_iter_10.caffemodel", "snap_iter_5.caffemodel"), "Ignoring"),
         (lambda: write_project(BUSY_NET, **BUSY | {"random_seed": 6}), "another random_seed"),
