@@ -11,41 +11,42 @@ from caffe_on_torch.files import flush_folder
 
 
 class Stage:
-    """Files are written in `.NAME.partial`, which becomes `.NAME.whole`, and then move out.
+    """Files are written in the folder `.NAME.partial`, marked as whole, and then moved out.
 
-    The first rename decides: what a killed process left is dropped before it, and finished after.
+    What a killed process left there is dropped without the mark, and finished with it. The mark
+    is a file because mounted object stores cannot rename a folder.
     """
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder = folder
-        self._partial, self._whole = (folder / f".{name}.{x}" for x in ("partial", "whole"))
+        self._partial = folder / f".{name}.partial"
+        self._mark = self._partial / "whole"
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
         """Yield a folder to write in. Its files then appear in the order of their names."""
         with self._lock():
-            self._move_out()
-            shutil.rmtree(self._partial, ignore_errors=True)
-            self._partial.mkdir()
+            self._clear()
+            self._partial.mkdir(exist_ok=True)
             try:
                 yield self._partial
-                self._partial.rename(self._whole)
+                self._mark.touch()
+                flush_folder(self._partial)
             finally:
-                shutil.rmtree(self._partial, ignore_errors=True)
-            flush_folder(self.folder)
-            self._move_out()
+                self._clear()
 
     def recover(self) -> None:
-        if self._whole.exists():
+        if self._mark.exists():
             with self._lock():
-                self._move_out()
+                self._clear()
 
-    def _move_out(self) -> None:
-        if self._whole.exists():
-            for file in sorted(self._whole.iterdir()):
+    def _clear(self) -> None:
+        if self._mark.exists():
+            for file in sorted(set(self._partial.iterdir()) - {self._mark}):
                 file.replace(self.folder / file.name)
             flush_folder(self.folder)
-            self._whole.rmdir()
+            self._mark.unlink()
+        shutil.rmtree(self._partial, ignore_errors=True)
 
     @contextmanager
     def _lock(self) -> Iterator[None]:

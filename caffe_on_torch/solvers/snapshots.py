@@ -32,7 +32,9 @@ def resolve_prefix(param: Message, solver_file: StrPath | None) -> str:
     named = Path(solver_file or "solver")
     if not param.HasField("snapshot_prefix"):
         return os.path.splitext(solver_file or named)[0]
-    return f"{prefix}/{named.stem}" if os.path.isdir(prefix) else prefix
+    # A folder that is yet to be made must give the same names as it will on the next run.
+    is_folder = os.path.isdir(prefix) or prefix.endswith("/")
+    return f"{prefix}/{named.stem}" if is_folder else prefix
 
 
 def _stage(prefix: str) -> Stage:

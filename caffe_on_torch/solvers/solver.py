@@ -157,6 +157,7 @@ class Solver:
 
     def to(self, device: torch.device | str) -> Self:
         """Go on training on another device."""
+        self._watch.check()
         self.device = choose_device(device)
         history = [self.optimizer.history(tensor) for tensor in self._update.tensors]
         tested = [all(a.storage(0) is b.storage(0) for a, b in pairs) for pairs in self._shared]

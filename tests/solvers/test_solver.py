@@ -161,6 +161,7 @@ def test_fine_tuning_loads_files_in_order_and_keeps_new_layers():
     [
         (None, "solver_iter_0"),
         ('"db"', "db/solver_iter_0"),
+        ('"new/"', "new//solver_iter_0"),
         ('"new/folder/x"', "new/folder/x_iter_0"),
     ],
 )
