@@ -20,11 +20,13 @@ from tests.project import write_project
 from tests.solvers.runs import BUSY, BUSY_NET
 
 
-def start():
+def start(to_be_killed):
     if child := os.fork():
         return child
     try:
         cot(["train", "-solver", "solver.prototxt", "-snapshot", "latest", "-minloglevel", "1"])
+        if to_be_killed:
+            signal.pause()  # on a busy machine, the kill may come late
         os._exit(0)
     finally:
         os._exit(1)
@@ -40,7 +42,7 @@ def train(kills, iterations, source):
     write_project(BUSY_NET, **BUSY | fields)
     during = 0
     for kill in range(kills):
-        child, goal = start(), iterations // 2 * kill // kills
+        child, goal = start(to_be_killed=True), iterations // 2 * kill // kills
         # Spread over the first half of the run, whatever the machine's speed.
         while snapshots() < goal and not os.waitid(
             os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT
@@ -51,9 +53,9 @@ def train(kills, iterations, source):
             time.sleep(0.0002)
         os.kill(child, signal.SIGKILL)
         if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGKILL:
-            sys.exit("The run ended before it was killed.")
+            sys.exit("The run failed before it was killed.")
         during += any(Path("run").glob(".*"))
-    if os.waitpid(start(), 0)[1]:
+    if os.waitpid(start(to_be_killed=False), 0)[1]:
         sys.exit("The run failed.")
     # Side files also hold torch's generator, which this seeded run does not use.
     files = (path for path in Path("run").iterdir() if path.suffix != ".runstate")

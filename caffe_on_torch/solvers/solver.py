@@ -2,9 +2,8 @@
 
 import enum
 import logging
-import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext
 from itertools import compress
 from typing import Any, Self
@@ -18,7 +17,6 @@ from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.memory import flush_views, memories_of, settle_views
 from caffe_on_torch.net import BlobRunner, Net, weights
-from caffe_on_torch.net.module import Evaluation
 from caffe_on_torch.net.passes import arrange_weights
 from caffe_on_torch.net.recorder import Recorder
 from caffe_on_torch.proto import schema
@@ -26,7 +24,7 @@ from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.text import Origin, format_prototxt, read_prototxt
 from caffe_on_torch.proto.upgrade import upgrade_solver
 from caffe_on_torch.rng import RandomStream
-from caffe_on_torch.solvers import parallel, scores, snapshots
+from caffe_on_torch.solvers import parallel, report, scores, snapshots
 from caffe_on_torch.solvers.divergence import LossWatch
 from caffe_on_torch.solvers.nets import build_nets, check_data
 from caffe_on_torch.solvers.optimizer import SOLVERS
@@ -107,7 +105,7 @@ class Solver:
         self._run = RunState([self.net, *self.test_nets], self.schedule, self._losses)
         self._watch = LossWatch(self.net)
         self._stopped = self._resumed = self._can_snapshot = False
-        self._last_display = (0, time.perf_counter())
+        self._pace = report.Pace(0)
         for paths in param.weights:
             for path in paths.split(","):
                 self.load_weights(path.strip())
@@ -263,7 +261,9 @@ class Solver:
         self._watch.after_passes(self.iter, result.loss, self.param.iter_size)
         self._losses.append(result.loss)
         if display:
-            self._display(result)
+            self._watch.check()  # first, as it waits for the device
+            self._pace.display(self.iter, self.param.display, self.loss)
+            report.outputs("Train", self.net, result.outputs)
         for callback in self.on_gradients_ready:
             self._settle_diffs()
             callback()
@@ -294,26 +294,7 @@ class Solver:
         self._settle_diffs()
         self.iter += 1
         if self._update.norm is not None and (display or self.device.type == "cpu"):
-            norm, limit = self._update.norm.item(), self.param.clip_gradients
-            if norm > limit:
-                log.info(
-                    f"Gradient clipping: scaling down gradients (L2 norm {norm:g} > {limit:g}) "
-                    f"by scale factor {limit / norm:g}"
-                )
-
-    def _display(self, result: Evaluation) -> None:
-        self._watch.check()  # first, as it waits for the device
-        loss = self.loss
-        (last_iter, last_time), self._last_display = (
-            self._last_display,
-            (self.iter, time.perf_counter()),
-        )
-        seconds = self._last_display[1] - last_time
-        log.info(
-            f"Iteration {self.iter} ({(self.iter - last_iter) / seconds:g} iter/s, "
-            f"{round(seconds, 3):g}s/{self.param.display} iters), loss = {loss:g}"
-        )
-        _log_outputs("Train", scores.describe(self.net, result.outputs))
+            report.clipping(self._update.norm.item(), self.param.clip_gradients)
 
     def test_all(self) -> None:
         for index in range(len(self.test_nets)):
@@ -333,7 +314,7 @@ class Solver:
             return {}
         if self.param.test_compute_loss:
             log.info(f"Test loss: {mean.loss.item():g}")
-        _log_outputs("Test", scores.describe(net, mean.outputs))
+        report.outputs("Test", net, mean.outputs)
         self.test_scores[index] = mean.outputs
         return mean.outputs
 
@@ -361,7 +342,7 @@ class Solver:
         log.info(f"Resuming from {path}")
         state, ranks = snapshots.restore(self.net, self.optimizer, path)
         self.iter, self.schedule.current_step = state.iter, state.current_step
-        self._last_display = (self.iter, time.perf_counter())
+        self._pace = report.Pace(self.iter)
         self._run.resume(ranks, self.team)
         self._resumed = True
 
@@ -388,8 +369,3 @@ def _check(param: Message, origin: Origin) -> None:
     for field in ("iter_size", "average_loss"):
         if (value := getattr(param, field)) < 1:
             raise DefinitionError(f"{origin.at(field)}: {field} is {value}; it must be at least 1.")
-
-
-def _log_outputs(kind: str, lines: Iterable[str]) -> None:
-    for index, line in enumerate(lines):
-        log.info(f"    {kind} net output #{index}: {line}")

@@ -86,7 +86,9 @@ def test_caffe_resumes_from_our_snapshot(live_caffe):
     text = write_project(lr_policy='"multistep"', stepvalue=[2, 8], gamma=0.5)
     first, second = (Solver.from_file("solver.prototxt") for _ in range(2))
     first.step(6)
-    second.restore(first.snapshot())
+    state = first.snapshot()
+    Path(state).with_suffix(".runstate").unlink()  # Caffe starts the data again
+    second.restore(state)
     second.step(5)
     theirs = live_caffe("solvers.train", solver=text, steps=5, restore=FILES[1])
     assert_close(theirs["before"], weights_of(first.net), 0)
