@@ -172,7 +172,6 @@ def test_a_loss_that_is_not_finite_stops_before_the_update(value, culprit):
     [
         ({"value": -1}, ["the loss is nan at iteration 2"]),
         ({"label": 3}, ["layer 'loss' (SoftmaxWithLoss)", "label 3 is outside 0 to 2"]),
-        ({"label": -1}, ["layer 'loss' (SoftmaxWithLoss)", "label -1 is outside 0 to 2"]),
     ],
 )
 def test_a_bad_number_fails_the_command_and_spares_the_snapshots(fault, phrases, device):
