@@ -58,7 +58,7 @@ def nvcaffe_blob(code, raw, **fields):
     return memoryview(b"".join([header, bytes([10 * 8, code]), *wire.delimited(12, [raw])]))
 
 
-@pytest.mark.parametrize(("code", "letter"), enumerate("dfe"))
+@pytest.mark.parametrize(("code", "letter"), [(0, "d"), (1, "f"), (2, "e")])
 def test_nvcaffes_raw_values_are_read(code, letter):
     blob = binary.decode_blob(nvcaffe_blob(code, struct.pack(f"<3{letter}", 0.5, -2, 1024)))
     assert blob.data.dtype == np.float32 and blob.data.tolist() == [0.5, -2, 1024]

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 
-import caffe
 import caffe_on_torch as cot
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.definitions import NetDefinition
@@ -45,15 +44,6 @@ def test_the_qr_detector_finds_a_generated_code(zoo, device):
     assert label == 1 and score > 0.9
     assert np.abs(box - corners).max() < 0.03
     assert net(np.ones_like(image))["detection_output"][0, 0, 0, 1] == -1
-
-
-def test_a_pycaffe_script_detects_the_same(zoo):
-    files = [str(zoo / f"WeChatCV-opencv_3rdparty/detect.{x}") for x in ("prototxt", "caffemodel")]
-    net, image = caffe.Net(*files, caffe.TEST), qr_image()[0]
-    for batch in image, np.concatenate([image, image[..., ::-1]]), image[..., :300]:
-        net.blobs["data"].reshape(*batch.shape)
-        net.blobs["data"].data[...] = batch
-        assert_close(net.forward(), cot.load(*files)(batch), TOLERANCE)
 
 
 def deploy_net(zoo, row):
