@@ -46,6 +46,24 @@ def test_the_qr_detector_finds_a_generated_code(zoo, device):
     assert net(np.ones_like(image))["detection_output"][0, 0, 0, 1] == -1
 
 
+def test_segnet_learns_from_a_list_of_images(zoo, device):
+    net = (
+        zoo / "alexgkendall-SegNet-Tutorial/Models/bayesian_segnet_basic_train.prototxt"
+    ).read_text()
+    Path("net").write_text(net.replace("/SegNet/CamVid/", ""))
+    Path("train.txt").write_text("image.png labels.png")
+    labels = np.uint8(np.indices((24, 32))[1] // 16 * 3)
+    cv2.imwrite("labels.png", labels)
+    cv2.imwrite("image.png", labels * 80)
+    param = schema.SolverParameter(
+        net="net", base_lr=0.1, momentum=0.9, lr_policy="fixed", random_seed=0
+    )
+    (solver := cot.Solver(param, device)).step(1)
+    first = solver.loss
+    solver.step(25)
+    assert solver.loss < first / 2
+
+
 def deploy_net(zoo, row):
     """The NetParameter for a row of weights, with an input in place of any data layers."""
     if "lenet_image_memory" in row["pairs_with"]:  # BVLC's LeNet, with a fork's data layer
