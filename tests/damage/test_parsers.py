@@ -2,12 +2,15 @@ import random
 from contextlib import suppress
 from pathlib import Path
 
+import click
 import pytest
+from caffe_on_torch.cli import flags
 from hypothesis import given
 from hypothesis import strategies as st
 
-from caffe_on_torch import CaffeError
+from caffe_on_torch import CaffeError, NetBuilder
 from tests.damage.parsers import INPUT, PARSERS, damaged
+from tests.helpers import refused
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -22,3 +25,23 @@ def test_any_input_is_parsed_or_refused_with_our_error(name):
             parse()
 
     check()
+
+
+def test_stray_bytes_outside_a_string_are_named():
+    Path("net").write_bytes(b"\nlayer { phase: \xe9 }")
+    with refused("net:2:", "not valid UTF-8"):
+        NetBuilder("net")
+
+
+def test_a_flag_file_in_utf_16_is_named():
+    Path("flags").write_text("--flagfile=other", encoding="utf-16")
+    with pytest.raises(click.UsageError, match="flags: the file is binary or UTF-16"):
+        flags.respell(["train", "--flagfile=flags"])
+
+
+def test_an_hdf5_file_with_a_damaged_index_is_named():
+    for name in ("hdf5_snapshot", "hdf5_data"):
+        samples, parse = PARSERS[name]()
+        Path(INPUT).write_bytes(samples[0].replace(b"SNOD", b"\0\0\0\0"))
+        with refused(f"{INPUT}: cannot be read as"):
+            parse()
