@@ -32,9 +32,17 @@ thread = _Thread()
 
 
 @functools.cache
+@functools.cache
+def _survive_forks() -> None:
+    """Scripts use multiprocessing after making a net, and OpenMP's threads hang a forked child."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+
 def start() -> None:
     """Make the process behave as Caffe's, once it has a net. Logging that is set up stays."""
     allocator.keep_freed_memory()
+    _survive_forks()
     if not _log.handlers and _log.level == logging.NOTSET:
         level = os.environ.get("GLOG_minloglevel", "")  # noqa: SIM112
         init_log(int(level) if level.isdecimal() else 0)

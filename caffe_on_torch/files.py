@@ -1,7 +1,9 @@
 """Reading and writing whole files, with errors that a user can act on."""
 
+import errno
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,10 +48,17 @@ def replacing(path: StrPath, error: type[CaffeError]) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     scratch = target.parent / f".{secrets.token_hex(6)}.partial"
     with writing(path, error):
+        if os.path.exists(path) and not os.path.isfile(path):
+            yield Path(path)  # a pipe or a device, such as /dev/stdout
+            return
+        if target.exists() and not os.access(target, os.W_OK):
+            raise PermissionError(errno.EACCES, "read-only")
         try:
             yield scratch
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, scratch)
             scratch.replace(target)
             flush_folder(target.parent)
         finally:

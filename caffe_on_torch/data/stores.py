@@ -88,7 +88,11 @@ class LmdbStore:
             # Without a lock file, so that read-only folders work.
             environment = lmdb.open(str(self._folder), readonly=True, lock=False)
         except lmdb.Error as error:
-            raise DataError(f"{self.path} cannot be opened as an LMDB: {error}.") from None
+            advice = " Close your own lmdb.open() of it first." * ("already open" in str(error))
+            problem = str(error).rstrip(".")
+            raise DataError(
+                f"{self.path} cannot be opened as an LMDB: {problem}.{advice}"
+            ) from None
         # Reading a mapped page past the end of the file would kill the process.
         needed = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
         if size < needed:

@@ -186,6 +186,11 @@ class Layer(nn.Module):
         return [getattr(self, name) for name in self._blob_names]
 
     @property
+    def has_hooks(self) -> bool:
+        forward = self._forward_hooks or self._forward_pre_hooks
+        return bool(forward or self._backward_hooks or self._backward_pre_hooks)
+
+    @property
     def in_place(self) -> bool:
         """Whether the prototxt gives the first top the name of the first bottom."""
         return bool(self.spec.top) and self.spec.top[:1] == self.spec.bottom[:1]

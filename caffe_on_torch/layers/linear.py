@@ -10,6 +10,7 @@ from torch import Tensor
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers.base import Buffers, Layer, canonical_axis, register_layer
 from caffe_on_torch.layers.fillers import constant
+from caffe_on_torch.layers.gradients import with_own_gradient
 from caffe_on_torch.layers.indices import in_range
 from caffe_on_torch.proto.stored import Shape
 
@@ -105,7 +106,7 @@ class Parameter(Layer):
         yield f"Caffe overwrites {_LAST_PASS_ONLY}"
 
     def forward(self) -> Tensor:
-        return self.weight.clone()
+        return with_own_gradient(self.weight)
 
 
 def operand_shape(bottom: Shape, axis: int, num_axes: int) -> Shape:
@@ -129,6 +130,8 @@ def check_operand(bottom: Shape, operand: Shape, axis: int) -> None:
 
 def align(operand: Tensor, x: Tensor, axis: int) -> Tensor:
     """Caffe lines an operand up with `axis`; torch broadcasts from the last axis."""
+    if not torch.compiler.is_compiling() and operand.numel() == x.numel():
+        operand = with_own_gradient(operand)
     if operand.ndim == 0:
         return operand
     return operand.reshape(*operand.shape, *[1] * (x.ndim - axis % x.ndim - operand.ndim))

@@ -113,6 +113,8 @@ class BatchNorm(Layer):
         x = safe_layout(x)
         if not self.uses_batch:
             return torch.batch_norm(x, weight, bias, *self.statistics(), False, 0, self.eps, True)
+        if not math.prod(x.shape):
+            return x.clone()  # an empty batch, as Filter can give, has no statistics
         mean, variance = self.mean_sum.new_zeros(2, self.channels)
         if math.prod(x.shape) > self.channels:
             # With momentum 1 these become the batch's mean and unbiased variance.

@@ -29,7 +29,7 @@ class Windows(NamedTuple):
         for n, kernel, stride, pad in zip(size, self.kernel, self.stride, self.pad, strict=True):
             count = (n + 2 * pad - kernel + (stride - 1 if self.ceil else 0)) // stride + 1
             # Only with padding does Caffe drop a last window that starts past the input.
-            counts.append(count - (any(self.pad) and (count - 1) * stride >= n + pad))
+            counts.append(count - 1 if any(self.pad) and (count - 1) * stride >= n + pad else count)
         return tuple(counts)
 
     def empty(self, size: Shape) -> Shape:

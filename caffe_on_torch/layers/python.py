@@ -1,6 +1,7 @@
 """The Python layer: a user's class, written against pycaffe's blobs."""
 
 import importlib
+import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -15,6 +16,9 @@ from caffe_on_torch.memory import flush_views, settle_views
 from caffe_on_torch.proto.schema import TEST, TRAIN, Message
 from caffe_on_torch.proto.stored import Shape
 
+# A user's class keeps its blobs between calls, so threads take turns.
+_running = threading.RLock()
+
 
 class BlobVec(list[ArrayBlob]):
     """The weights of a layer."""
@@ -22,6 +26,10 @@ class BlobVec(list[ArrayBlob]):
     def __init__(self, layer: Layer) -> None:
         super().__init__(ArrayBlob(layer.blob(index)) for index in range(len(layer.blobs)))
         self._layer = layer
+
+    def __setitem__(self, index: Any, other: Any) -> None:
+        """`net.params[name][i] = blob` makes the layer use that blob's values from then on."""
+        self[index].blob.share_data(other.blob)
 
     def add_blob(self, *shape: int) -> None:
         """Give a Python layer one more weight, of zeros. For use in `setup`."""
@@ -144,7 +152,8 @@ class Python(Layer):
         return self.top_shapes()
 
     def forward(self, *bottoms: Tensor) -> Tensor | tuple[Tensor, ...]:
-        tops = _Call.apply(self, *bottoms, *self.blobs)
+        with _running:
+            tops = _Call.apply(self, *bottoms, *self.blobs)
         return tops[0] if len(tops) == 1 else tops
 
     def _call(self, method: str, *arguments: Any) -> None:

@@ -244,7 +244,7 @@ class BlobRunner:
         flagged = zip(bottoms, self.plan[layer], strict=True)
         bottoms = [bottom.detach().requires_grad_(flag) for bottom, flag in flagged]
         # The hooks turn off autograd's refusal to run once a weight has changed.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same):
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_saved, _same):
             tops = step(node.op, list(bottoms))
         self._tapes[layer] = bottoms, tops
         return [top.detach() for top in tops]
@@ -298,6 +298,11 @@ class BlobRunner:
             why = "a solver's step" if tape is None else "a change of shape"
             raise DefinitionError(f"{layer.place}: after {why}, run forward before backward.")
         return tape
+
+
+def _saved(tensor: Tensor) -> Tensor:
+    """A weight is kept itself, since viewing it may move its values to another layout."""
+    return tensor if isinstance(tensor, torch.nn.Parameter) else tensor.detach()
 
 
 def _same(tensor: Tensor) -> Tensor:

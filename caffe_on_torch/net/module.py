@@ -132,7 +132,13 @@ class GraphModule(nn.Module):
 
     def _as_input(self, value: Any) -> Tensor:
         if not isinstance(value, Tensor):
-            value = torch.from_numpy(np.array(value, order="C")).to(self.device)
+            array = np.array(value, order="C")
+            if array.dtype.kind not in "biuf":
+                raise DefinitionError(
+                    f"{self.source}: an input is a {type(value).__name__}. Give a tensor or an "
+                    "array of numbers for each, as in net(x) or net(data=x)."
+                )
+            value = torch.from_numpy(array).to(self.device)
         # Under autocast, a narrower float is the caller's choice.
         narrow = value.dtype in (torch.float16, torch.bfloat16)
         keep = narrow and torch.is_autocast_enabled(value.device.type)
@@ -155,16 +161,7 @@ class GraphModule(nn.Module):
         ):
             return False
         modules = self._modules
-        for layer, key in self._keys.items():
-            if (
-                modules[key] is not layer
-                or layer._forward_hooks
-                or layer._forward_pre_hooks
-                or layer._backward_hooks
-                or layer._backward_pre_hooks
-            ):
-                return False
-        return True
+        return all(modules[key] is x and not x.has_hooks for x, key in self._keys.items())
 
     def _program(self) -> Program:
         kind = self.device.type if self.runs_tuned() else None

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from caffe_on_torch.files import StrPath
@@ -106,4 +107,6 @@ class Net(GraphModule):
         """An inference-only copy with BatchNorm folded into convolutions: the fastest path."""
         for layer, key in self._keys.items():
             weights.check_unchanged(layer, self._modules[key], self.source)
-        return FrozenNet(copy.deepcopy(self))
+        # Inference tensors do not count their edits, which is how packed weights are renewed.
+        with torch.inference_mode(False):
+            return FrozenNet(copy.deepcopy(self))

@@ -24,7 +24,7 @@ class Step:
     def __call__(self, op: Callable[..., Any], bottoms: list[Tensor]) -> Sequence[Tensor]:
         for position in self.node.blocked:
             bottoms[position] = bottoms[position].detach()
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or torch._C._is_tracing():
             return _several(op(*bottoms))
         shapes = [bottom.shape for bottom in bottoms]
         expected = None if shapes == self._checked else self._check([tuple(s) for s in shapes])

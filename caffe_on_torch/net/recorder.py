@@ -14,6 +14,7 @@ from caffe_on_torch.memory import Memory, flush_views
 from caffe_on_torch.net import debug
 from caffe_on_torch.net.by_blob import BlobRunner
 from caffe_on_torch.net.module import Evaluation, total_loss
+from caffe_on_torch.net.net import Net
 from caffe_on_torch.net.passes import tune
 from caffe_on_torch.net.program import Program
 from caffe_on_torch.net.segments import keeping
@@ -25,6 +26,13 @@ class _Record:
 
     data: dict[int, Tensor] = field(default_factory=dict)
     diffs: dict[int, Tensor] = field(default_factory=dict)
+
+
+def learns_without_a_loss(net: Net) -> bool:
+    """Under force_backward, gradients may also come from diffs set by hand or by a Python layer."""
+    graph = net.graph
+    unweighted = set(graph.outputs.values()) - set(graph.loss_weights)
+    return net.force_backward and bool(unweighted or not all(node.tops for node in graph.nodes))
 
 
 class Recorder:
@@ -52,11 +60,12 @@ class Recorder:
                     with_diff.add(names[value])
                     self._watched[value] = type(node.layer) is ReLU and value not in self._shown
         self._programs: dict[tuple[str, bool], Program] = {}
+        self._always_by_layer = learns_without_a_loss(self.net)
         self._latest: _Record | None = None
         self._captured = _Record()
 
     def can_replay(self) -> bool:
-        return self.net.can_replay() and not self.runner.is_watched
+        return self.net.can_replay() and not (self._always_by_layer or self.runner.is_watched)
 
     def fetch(self) -> dict[int, Tensor]:
         return self.net.fetch() | self._given()
@@ -75,7 +84,7 @@ class Recorder:
         """As `Net.evaluate`. Layer by layer, it also runs backward if gradients are enabled."""
         flush_views()
         self._latest = record = _Record()
-        if self.runner.is_watched:
+        if self._always_by_layer or self.runner.is_watched:
             return self._by_layer()
         graph, learning = self.net.graph, torch.is_grad_enabled()
         if not fetched:

@@ -142,9 +142,10 @@ def save(
     owners = {learnable.users[0] for learnable in learnables}
 
     def stored(layer: Layer, index: int) -> StoredBlob:
-        data, gradient = to_array(layer.blobs[index]), layer.storage(index).grad
+        data = to_array(layer.blobs[index])
         if not with_diff:
             return StoredBlob(data)
+        gradient = layer.storage(index).grad
         diff = np.zeros_like(data) if gradient is None else to_array(gradient).reshape(data.shape)
         return StoredBlob(data, diff)
 

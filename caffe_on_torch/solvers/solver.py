@@ -18,7 +18,7 @@ from caffe_on_torch.files import StrPath
 from caffe_on_torch.memory import flush_views, memories_of, settle_views
 from caffe_on_torch.net import BlobRunner, Net, weights
 from caffe_on_torch.net.passes import arrange_weights
-from caffe_on_torch.net.recorder import Recorder
+from caffe_on_torch.net.recorder import Recorder, learns_without_a_loss
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.text import Origin, format_prototxt, read_prototxt
@@ -91,7 +91,7 @@ class Solver:
         self._recorders: dict[Net, Recorder] = {}
         with located(origin.name):
             self._make_update()
-        if param.debug_info:
+        if param.debug_info or learns_without_a_loss(self.net):
             self.keep_blobs()
         self.join(team)
         log.info("Solver scaffolding done.")
@@ -249,14 +249,14 @@ class Solver:
 
     def _iterate(self) -> None:
         display = self._due(self.param.display)
-        for callback in self.on_start:
-            callback()
+        earlier = self._update.gradients_from(self.on_start)
         if recorder := self._recorders.get(self.net):
             recorder.runner.debug_info = display and self.param.debug_info
         flush_views()
         self._watch.before_passes()
         update, averager = self._update, self._averager
         result = averager.compute_gradients(update) if averager else update.compute_gradients()
+        update.add_gradients(earlier)
         self._publish()
         self._watch.after_passes(self.iter, result.loss, self.param.iter_size)
         self._losses.append(result.loss)
@@ -290,6 +290,7 @@ class Solver:
         if display:
             log.info(f"Iteration {self.iter}, lr = {rate:g}")
         flush_views()
+        self._update.follow_edits()
         self._update.apply(self.optimizer.effective_rate(rate, self.iter))
         self._settle_diffs()
         self.iter += 1

@@ -44,6 +44,31 @@ class Update:
         self.norm: Tensor | None = None  # of the last gradients, before clipping
         self.before_last_pass: Callable[[], object] | None = None
         self._zeros: dict[int, Tensor] = {}
+        fields = ("weight_decay", "regularization_type", *optimizer.solver_fields)
+        self._options = {field: getattr(param, field) for field in fields}
+
+    def follow_edits(self) -> None:
+        """Pass on to the optimizer what a script has changed in the solver's parameters."""
+        for field, before in self._options.items():
+            if (value := getattr(self.param, field)) != before:
+                self._options[field] = value
+                for group in self.optimizer.param_groups:
+                    group[field] = value
+
+    def gradients_from(self, callbacks: Sequence[Callable[[], object]]) -> list[Tensor | None]:
+        """Call these with cleared diffs, as Caffe does, and return what they leave there."""
+        if not callbacks:
+            return []
+        for tensor in self.tensors:
+            tensor.grad = None
+        for callback in callbacks:
+            callback()
+        return [tensor.grad for tensor in self.tensors]
+
+    def add_gradients(self, gradients: list[Tensor | None]) -> None:
+        for tensor, gradient in zip(self.tensors, gradients, strict=False):
+            if gradient is not None:
+                tensor.grad = gradient if tensor.grad is None else tensor.grad.add_(gradient)
 
     def compute_gradients(self, batches: Sequence[dict[int, Tensor]] | None = None) -> Evaluation:
         """Sum the gradients of iter_size passes. Gives their mean loss and the last outputs."""

@@ -4,6 +4,7 @@ import threading
 from pathlib import Path
 
 import cv2
+import lmdb
 import numpy as np
 import pytest
 import torch
@@ -260,3 +261,8 @@ def test_records_are_read_as_protobuf_reads_them(shape, spare, label, appended, 
     else:
         with refused("the record"):
             decode_datum(value)
+
+
+def test_a_database_that_the_script_holds_open_is_explained(database):
+    with lmdb.open("db"), refused("already open", "Close your own lmdb.open()"):
+        build(data_layer())

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
-from caffe_on_torch import load
+from caffe_on_torch import load, read_weights
 from tests.compare import assert_close
 from tests.helpers import build, conv, layer, linear, refused
 from tests.parity import input_layer, seed_weights
@@ -212,3 +213,52 @@ def test_using_the_library_leaves_the_process_alone():
         assert settings() == before and "torch._dynamo" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("name", ["conv/1", "scale"])
+def test_frozen_copy_keeps_hooks_where_they_were(name, net, x):
+    getattr(net, name).register_forward_hook(lambda _, bottoms, top: top.abs())
+    assert_close(net.freeze()(x), net(x))
+
+
+def test_net_frozen_in_inference_mode_still_sees_new_weights(net, x):
+    with torch.inference_mode():
+        frozen = net.freeze()
+        frozen(x)
+    getattr(net, "conv/1").weight.data.neg_()
+    frozen.load_state_dict(net.freeze().state_dict())
+    assert_close(frozen(x), net(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracing(net, x):
+    assert_close(torch.jit.trace(net, x, strict=False)(-x), net(-x))
+
+
+def test_pruned_weights_are_saved_pruned(net):
+    prune.l1_unstructured(net.fc, "weight", 0.5)
+    net.save("weights")
+    assert read_weights("weights")["fc"][0].count_nonzero() == 6
+
+
+@pytest.mark.parametrize("given", [None, {"data": 1}, "cat.jpg"])
+def test_input_that_is_no_array_is_named(given, net):
+    with refused(f"an input is a {type(given).__name__}"):
+        net(given)
+
+
+def test_empty_batch_leaves_the_statistics_alone(net, x):
+    before = net.norm.total_weight.clone()
+    assert net.norm.train()(x.new_zeros(0, 4, 2, 2)).shape == (0, 4, 2, 2)
+    assert net.norm.total_weight == before
+
+
+def test_parameters_never_share_a_gradient_buffer():
+    whole = "parameter_param { shape { dim: 6 } }"
+    prototxt = layer("Parameter", "", "a", whole) + layer("Parameter", "", "b", whole)
+    for name in "ab":
+        prototxt += layer("Reshape", name, name * 2, "reshape_param { shape { dim: [2, 3] } }")
+    net = build(prototxt + layer("Eltwise", "aa bb", "y"))
+    for _ in range(2):
+        (net()["y"] * torch.ones(2, 3)).sum().backward()
+    assert net.a.weight.grad.tolist() == net.b.weight.grad.tolist() == [2] * 6

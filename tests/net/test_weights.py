@@ -1,4 +1,5 @@
 import logging
+import os
 from pathlib import Path
 
 import pytest
@@ -122,3 +123,14 @@ def test_failed_save_leaves_the_old_file(name, saved, monkeypatch):
     with refused(f"{name}: cannot be written: No space left on device"):
         build(PROTOTXT).save(name)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_saving_keeps_a_files_permissions_and_writes_through_a_pipe(saved):
+    Path("weights").chmod(0o600)
+    saved.save("weights")
+    assert Path("weights").stat().st_mode & 0o777 == 0o600
+    reader, writer = os.pipe()
+    saved.save(f"/dev/fd/{writer}")
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        assert pipe.read() == Path("weights").read_bytes()

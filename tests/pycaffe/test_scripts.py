@@ -7,8 +7,10 @@ import caffe as pycaffe
 NET = """tables every_blob repeated_backward gradient_ascent backward_with_no_forward
 editing_between_layers editing_weights_after_a_pass tops_do_not_follow_later_edits reshaping surgery
 sharing_and_files all_batches callbacks stages_and_memory_data python_layers process_state
-shrinking_before_a_partial_pass changing_weights_that_were_at_rest"""
+shrinking_before_a_partial_pass changing_weights_that_were_at_rest
+assigning_a_weight_blob editing_weights_before_backward"""
 SOLVER = "editing_between_steps callbacks snapshots_and_sharing python_training placeholders"
+SOLVER += " seeding_diffs_without_a_loss gradients_made_on_start weights_that_get_one_diff"
 UTILITIES = "net_spec coordinates messages images classifying classifier detector"
 # Rounding differences grow over the iterations.
 TRAINING = 1e-4

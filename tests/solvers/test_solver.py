@@ -266,3 +266,14 @@ def test_snapshot_of_another_net_is_refused():
         solver.restore("snap_iter_0.solverstate")
     with refused("holds weights, not a solver state"):
         solver.restore("snap_iter_0.caffemodel")
+
+
+def test_edits_to_the_parameters_act(device):
+    write_project(momentum=0.5, weight_decay=0.2)
+    written = Solver.from_file("solver.prototxt", device)
+    write_project()
+    edited = Solver.from_file("solver.prototxt", device)
+    edited.param.momentum, edited.param.weight_decay = 0.5, 0.2
+    for solver in (written, edited):
+        solver.step(3)
+    assert_close(weights_of(edited.net), weights_of(written.net))

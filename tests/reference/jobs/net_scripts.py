@@ -365,3 +365,28 @@ def public_names():
     }  # fmt: skip
     names = {key: of(owner) for key, owner in owners.items()}
     return [names, list(caffe.layer_type_list())]
+
+
+def _one_convolution():
+    n = caffe.NetSpec()
+    n.x = L.Input(shape={"dim": [1, 2, 3, 3]})
+    n.y = L.Convolution(n.x, num_output=2, kernel_size=2, weight_filler={"value": 1})
+    net = caffe.Net(text_file("force_backward: true\n" + str(n.to_proto())), caffe.TEST)
+    net.blobs["x"].data[...] = seeded((1, 2, 3, 3), 0)
+    return net
+
+
+def assigning_a_weight_blob():
+    net, donor = _one_convolution(), _one_convolution()
+    donor.params["y"][0].data[...] = seeded((2, 2, 2, 2), 1)
+    net.params["y"][0] = donor.params["y"][0]
+    return net.forward()["y"].copy()
+
+
+def editing_weights_before_backward():
+    net, seen = _one_convolution(), []
+    net.forward()
+    for seed in (1, 2):
+        net.params["y"][0].data[...] = seeded((2, 2, 2, 2), seed)
+        seen.append(net.backward(y=seeded((1, 2, 2, 2), 3))["x"].copy())
+    return seen

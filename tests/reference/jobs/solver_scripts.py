@@ -176,3 +176,39 @@ def placeholders():
     solver.net.blobs["data"].data[1] = 9
     solver.net.forward()
     return [*seen, state(solver.net)]
+
+
+def seeding_diffs_without_a_loss():
+    n = caffe.NetSpec()
+    n.x = L.Input(shape={"dim": [2, 3]})
+    n.y = L.InnerProduct(n.x, num_output=2, **XAVIER)
+    solver = caffe.SGDSolver(solver_file(n, "force_backward: true\n"))
+    solver.net.blobs["x"].data[...] = seeded((2, 3), 0)
+    solver.net.blobs["y"].diff[...] = seeded((2, 2), 1)
+    solver.step(5)
+    return state(solver.net)
+
+
+def gradients_made_on_start():
+    solver = caffe.SGDSolver(solver_file(fed_by_hand()))
+
+    def extra_pass():
+        solver.net.forward()
+        solver.net.backward()
+
+    solver.add_callback(extra_pass, lambda: None)
+    train(solver, 5)
+    return state(solver.net)
+
+
+def weights_that_get_one_diff():
+    """Nothing is summed on the way from the loss to any of these weights."""
+    n = caffe.NetSpec()
+    n.x = L.Input(shape={"dim": [2, 3]})
+    n.a = L.Bias(n.x, axis=0, num_axes=-1)
+    n.b = L.Bias(n.a, axis=0, num_axes=-1)
+    n.loss = L.Reduction(n.b, operation=caffe.params.Reduction.SUMSQ, loss_weight=1)
+    solver = caffe.SGDSolver(solver_file(n, iter_size=2, clip_gradients=1))
+    solver.net.blobs["x"].data[...] = seeded((2, 3), 0)
+    solver.step(5)
+    return state(solver.net)
