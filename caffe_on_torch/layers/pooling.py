@@ -48,7 +48,17 @@ def pool(x: Tensor, windows: Windows, method: str, with_mask: bool = False) -> t
         sides = [pad[1], pad[1], pad[0], pad[0]]
         source, pad = F.pad(x, sides, value=-torch.inf if method == "MAX" else 0), (0, 0)
     tops: tuple[Tensor, ...]
-    if method == "AVE":
+    if (
+        method == "AVE"
+        and ceil
+        and torch.compiler.is_compiling()
+        and not torch.compiler.is_exporting()
+    ):
+        # The compiler's backward pass gives a window that overhangs the wrong divisor.
+        ones = source.new_ones(1, 1, *source.shape[2:])
+        sums, counts = (F.avg_pool2d(z, kernel, stride, pad, ceil, True, 1) for z in (source, ones))
+        tops = (sums * (F.avg_pool2d(ones, kernel, stride, pad, ceil) / counts),)
+    elif method == "AVE":
         tops = (F.avg_pool2d(source, kernel, stride, pad, ceil, count_include_pad=True),)
     elif with_mask:
         y, at = F.max_pool2d(source, kernel, stride, pad, ceil_mode=ceil, return_indices=True)
