@@ -118,6 +118,20 @@ def test_compiled_training_gives_the_same_weights(device):
     assert_close(compiled.test_scores, plain.test_scores)
 
 
+def test_compiled_pooling_has_the_same_gradients(device):
+    prototxt = input_layer({"x": (2, 3, 6, 7)})
+    for method, kernel, stride, pad in [("AVE", 3, 2, 0), ("AVE", 3, 2, 1), ("MAX", 3, 2, 1)]:
+        options = f"pool: {method} kernel_size: {kernel} stride: {stride} pad: {pad}"
+        prototxt += layer("Pooling", "x", f"y{len(prototxt)}", f"pooling_param {{ {options} }}")
+    net, results = build(prototxt).to(device).run_with(compile=True), []
+    for _ in ("uncompiled, as the shape is new", "compiled"):
+        x = tensors({"x": (2, 3, 6, 7)}, device)["x"].requires_grad_()
+        tops = net(x)
+        sum(top.sum() for top in tops.values()).backward()
+        results.append((tops, x.grad))
+    assert_close(*results)
+
+
 def test_a_compiled_net_still_names_a_bad_shape(device):
     net = build(input_layer({"x": (2, 8)}) + linear("x", "y")).to(device).run_with(compile=True)
     with refused("layer 'y' (InnerProduct)", "need 8"):
