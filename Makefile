@@ -7,7 +7,7 @@ demo: .venv/requirements.done
 	$(BIN)/cot demo
 
 test: .venv/requirements-dev.done
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4
 
 lint: .venv/requirements-dev.done
 	$(BIN)/ruff format --check .
