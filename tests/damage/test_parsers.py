@@ -35,7 +35,7 @@ def test_stray_bytes_outside_a_string_are_named():
 
 def test_a_flag_file_in_utf_16_is_named():
     Path("flags").write_text("--flagfile=other", encoding="utf-16")
-    with pytest.raises(click.UsageError, match="flags: the file is binary or UTF-16"):
+    with pytest.raises(click.UsageError, match="flags: this is a binary or UTF-16"):
         flags.respell(["train", "--flagfile=flags"])
 
 
