@@ -86,7 +86,8 @@ def test_small_stock_solvers_train_as_in_caffe(path, zoo, live_caffe, device):
     start = weights_of(solver.net)
     solver.net.save("start.caffemodel")
     solver.solve()
-    assert len(list(Path().glob(f"{param.snapshot_prefix}_iter_3.*"))) == 2
+    written = {path.name.split(".")[1] for path in Path().glob(f"{param.snapshot_prefix}_iter_3.*")}
+    assert written == {"caffemodel", "solverstate", "runstate"}
     if param.HasField("net_param"):  # Caffe does not upgrade it, and so trains an empty net
         param.net_param.CopyFrom(NetDefinition.from_message(param.net_param).param)
     param.test_initialization = False

@@ -5,6 +5,9 @@ import subprocess
 import sys
 import tempfile
 
+# Whether and when Caffe logs these depends on its threads.
+PREFETCHING = ("Restarting data prefetching", "Waiting for data")
+
 
 def text_file(text, suffix=".prototxt"):
     handle, path = tempfile.mkstemp(suffix, dir=".")

@@ -1,4 +1,4 @@
-from jobs import tool
+from jobs import PREFETCHING, tool
 
 
 def log_of(command):
@@ -6,5 +6,4 @@ def log_of(command):
     status, log = tool("caffe", *command.split())
     assert status == 0, log
     lines = log.rsplit("Network initialization done.", 1)[1].splitlines()
-    # Another thread writes this one, whenever it gets there.
-    return "\n".join(line for line in lines if "Restarting data prefetching" not in line)
+    return "\n".join(line for line in lines if not any(words in line for words in PREFETCHING))

@@ -1,5 +1,5 @@
 import caffe
-from jobs import read, text_file, tool
+from jobs import PREFETCHING, read, text_file, tool
 from jobs.nets import weights
 
 
@@ -23,6 +23,5 @@ def command(arguments, depends_on=None):
     if status:
         raise RuntimeError(log)
     messages = [line.split("] ", 1)[1] for line in log.splitlines() if "] " in line]
-    # Its threads say the first two at any moment; it repeats the third at each test.
-    chatter = ("Restarting data prefetching", "Waiting for data", "Ignoring source layer")
+    chatter = (*PREFETCHING, "Ignoring source layer")  # which it repeats at each test
     return [message for message in messages if not message.startswith(chatter)]
