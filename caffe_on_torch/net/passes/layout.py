@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from caffe_on_torch.layers import Layer
 from caffe_on_torch.layers.convolution import Convolution
 from caffe_on_torch.layers.pooling import Pooling
 from caffe_on_torch.net.graph import Graph, Node
@@ -18,9 +19,18 @@ from caffe_on_torch.net.graph import Graph, Node
 @dataclass(frozen=True)
 class _ChannelsLast:
     op: Callable[..., Any]
+    layer: Layer
 
     def __call__(self, *bottoms: Tensor) -> Any:
-        return self.op(*[x.to(memory_format=torch.channels_last) for x in bottoms])
+        layout = torch.channels_last
+        if isinstance(self.layer, Convolution):
+            weight = self.layer.weight
+            # Kernels in Caffe's order are converted at each call. A small map is cheaper.
+            if weight.numel() > 10 * bottoms[0].numel() and not weight.is_contiguous(
+                memory_format=layout
+            ):
+                layout = torch.contiguous_format
+        return self.op(*[x.to(memory_format=layout) for x in bottoms])
 
 
 def _convolves_images(node: Node) -> bool:
@@ -31,7 +41,7 @@ def _convolves_images(node: Node) -> bool:
 def use_channels_last(graph: Graph) -> Graph:
     return graph.rewritten(
         {
-            index: [replace(node, op=_ChannelsLast(node.op))]
+            index: [replace(node, op=_ChannelsLast(node.op, node.layers[0]))]
             for index, node in enumerate(graph.nodes)
             if _convolves_images(node) or type(node.layer) is Pooling
             if not hasattr(node.op, "sets_layout")
