@@ -42,11 +42,16 @@ def writing(path: StrPath, error: type[CaffeError]) -> Iterator[None]:
         raise error(f"{path}: cannot be written: {reason}.{working_directory_hint(path)}") from None
 
 
+def scratch_beside(target: Path) -> Path:
+    """A new hidden name in the same folder, from which a rename is atomic."""
+    return target.parent / f".{secrets.token_hex(6)}.partial"
+
+
 @contextmanager
 def replacing(path: StrPath, error: type[CaffeError]) -> Iterator[Path]:
     """Yield a scratch path to write; on success it takes the place of `path`, whole and flushed."""
     target = Path(os.path.realpath(path))
-    scratch = target.parent / f".{secrets.token_hex(6)}.partial"
+    scratch = scratch_beside(target)
     with writing(path, error):
         if os.path.exists(path) and not os.path.isfile(path):
             yield Path(path)  # a pipe or a device, such as /dev/stdout

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,7 +13,7 @@ import lmdb
 from caffe_on_torch.data.datum import Record
 from caffe_on_torch.errors import DataError
 from caffe_on_torch.extras import require
-from caffe_on_torch.files import StrPath, working_directory_hint
+from caffe_on_torch.files import StrPath, scratch_beside, writing
 from caffe_on_torch.proto.wire import Chunk
 
 log = logging.getLogger(__name__)
@@ -37,10 +36,13 @@ def _lmdb(folder: Path) -> Iterator[Commit]:
             except lmdb.MapFullError:
                 environment.set_mapsize(2 * environment.info()["map_size"])
 
-    # Caffe reads only version 0 of the format.
-    with lmdb.open(str(folder), lib_version=0, lock=False, sync=False) as environment:
-        yield commit
-        environment.sync(True)
+    try:
+        # Caffe reads only version 0 of the format.
+        with lmdb.open(str(folder), lib_version=0, lock=False, sync=False) as environment:
+            yield commit
+            environment.sync(True)
+    except lmdb.Error as error:
+        raise OSError(error) from None
 
 
 @contextmanager
@@ -66,17 +68,6 @@ _BACKENDS: dict[str, Callable[[Path], AbstractContextManager[Commit]]] = {
 
 
 @contextmanager
-def _writing(path: StrPath) -> Iterator[None]:
-    try:
-        yield
-    except (lmdb.Error, OSError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise DataError(
-            f"{path}: cannot be written: {reason}.{working_directory_hint(path)}"
-        ) from None
-
-
-@contextmanager
 def _buffered(folder: Path, backend: str) -> Iterator[Put]:
     waiting: list[Record] = []
     size = 0
@@ -98,7 +89,7 @@ def _buffered(folder: Path, backend: str) -> Iterator[Put]:
 @contextmanager
 def extended_database(path: StrPath, backend: str) -> Iterator[Put]:
     """Yield a function that adds a record to a database, which is created if it is missing."""
-    with _writing(path), _buffered(Path(path), backend) as put:
+    with writing(path, DataError), _buffered(Path(path), backend) as put:
         yield put
 
 
@@ -108,8 +99,8 @@ def new_database(path: StrPath, backend: str) -> Iterator[Put]:
     if os.path.lexists(path):
         raise DataError(f"{path} already exists. Remove it, or choose another name.")
     target = Path(path).absolute()
-    scratch = target.with_name(f".{secrets.token_hex(6)}.partial")
-    with _writing(path):
+    scratch = scratch_beside(target)
+    with writing(path, DataError):
         scratch.mkdir()
         try:
             with _buffered(scratch, backend) as put:

@@ -29,7 +29,7 @@ class Step:
         shapes = [bottom.shape for bottom in bottoms]
         expected = None if shapes == self._checked else self._check([tuple(s) for s in shapes])
         try:
-            if expected and bottoms and bottoms[0].is_cpu and not torch._C._is_tracing():
+            if expected and bottoms and bottoms[0].is_cpu:
                 check_room(max(map(math.prod, expected)))
             tops = _several(op(*bottoms))
         except CaffeError as error:

@@ -28,9 +28,7 @@ class SGD(CaffeOptimizer):
         self, group: Group, rate: Any, gradients: list[Tensor], *history: list[Tensor]
     ) -> list[Tensor]:
         (h,) = history
-        torch._foreach_mul_(gradients, rate)
-        torch._foreach_mul_(h, group["momentum"])
-        torch._foreach_add_(h, gradients)
+        _gather_momentum(h, gradients, rate, group["momentum"])
         return h
 
     def _step_group(
@@ -211,6 +209,13 @@ class Adam(CaffeOptimizer):
         torch._foreach_div_(gradients, _root_plus(k, group["delta"]))
         torch._foreach_mul_(gradients, rate)
         return gradients
+
+
+def _gather_momentum(h: list[Tensor], gradients: list[Tensor], rate: Any, momentum: float) -> None:
+    """h = momentum * h + a * g, which leaves a * g in `gradients`."""
+    torch._foreach_mul_(gradients, rate)
+    torch._foreach_mul_(h, momentum)
+    torch._foreach_add_(h, gradients)
 
 
 def _average_squares(average: list[Tensor], values: list[Tensor], decay: float) -> None:
