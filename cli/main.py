@@ -11,14 +11,14 @@ import click
 
 from caffe_on_torch import CaffeError, __version__, allocator, glog, limits
 
-from . import flags, tools
+from . import exporting, flags, tools
 
 log = logging.getLogger("caffe_on_torch.cli")
 
 _RUNNING = ("gpu", "precision", "compile", "level", "stage")
 
 
-@click.group(commands=tools.COMMANDS)
+@click.group(commands=[*tools.COMMANDS, *exporting.COMMANDS])
 @click.version_option(__version__, message="caffe-on-torch %(version)s")
 def cot() -> None:
     """Caffe, running on PyTorch. Write `cot` where you wrote `caffe`.

@@ -1,0 +1,5 @@
+"""`cot export`."""
+
+import click
+
+COMMANDS: list[click.Command] = []
