@@ -1,33 +1,30 @@
 import platform
-import statistics
-import sys
-import timeit
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import click
 import torch
 
-from benchmarks import detectors, layers, models, sources
+from benchmarks import detectors, layers, models, nets, second_group, sources, whole_run
 from benchmarks.contestants import Bench
-from benchmarks.nets import CASES
+from benchmarks.projects import Project
 
 FOLDER = click.Path(exists=True, file_okay=False, resolve_path=True, path_type=Path)
+UNITS = "in ms (and peak MB). Speed-ups are geometric means."
 TITLES = {
-    "training": "One SGD training step, in ms. Speed-ups are geometric means.",
-    "inference": "Inference at batch 1, in ms. Speed-ups are geometric means.",
+    "training": f"One SGD training step, {UNITS}",
+    "training-2": f"One SGD training step of the second group, {UNITS}",
+    "inference": f"Inference at batch 1, {UNITS}",
+    "inference-2": f"Inference of the second group, {UNITS}",
+    "detectors": f"Detectors with their post-processing, {UNITS}",
+    "memory": f"Training at a larger batch, {UNITS}",
+    "lenet": "The stock LeNet solver, 10,000 iterations, whole process.",
     "layers": "One layer, forward and backward, in ms.",
     "sources": "Data sources alone.",
-    "detectors": "Detectors with their post-processing, in ms.",
     "start": "Start-up.",
 }
-
-
-def start_up():
-    run = partial(Bench(Path.cwd(), None, "cpu", 0).run, sys.executable, "-m", "caffe_on_torch.cli")
-    print(
-        f"`cot --help`: {statistics.median(timeit.repeat(lambda: run('--help'), number=1)):.2f} s"
-    )
+NAMES = [*nets.CASES, *second_group.PROJECTS, *detectors.PROJECTS]
 
 
 @click.command()
@@ -36,29 +33,44 @@ def start_up():
 @click.option("--zoo", envvar="COT_ZOO", type=FOLDER, help="Else generated nets. [env: COT_ZOO]")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu")
 @click.option("--table", "tables", type=click.Choice(TITLES), multiple=True, help="Default: all.")
-@click.option("--net", "nets", type=click.Choice(CASES), multiple=True, default=list(CASES))
+@click.option("--net", "names", type=click.Choice(NAMES), multiple=True, default=NAMES)
 @click.option("--seconds", default=3.0, help="Time to spend on each figure.")
-def main(reference, opencv4, zoo, device, tables, nets, seconds):
+def main(reference, opencv4, zoo, device, tables, names, seconds):
     """Time each contestant in turn, each in a new process. Run nothing else meanwhile."""
     on_gpu = device == "cuda"
-    reference = None if on_gpu else reference  # it has no GPU code
+    bench = Bench(Path.cwd(), reference, device, seconds, opencv4)
+    if on_gpu:  # they have no GPU code
+        bench = replace(bench, reference=None, opencv4=None)
+
+    def of_nets(training, projects):
+        chosen = {
+            name: x
+            for name, x in projects.items()
+            if name in names and (x.batch or not training) and (zoo or not x.needs_zoo)
+        }
+        return chosen and partial(models.table, training, chosen, zoo, bench)
+
+    larger = Project(partial(nets.write_project, case=nets.CASES["ResNet-50"], batch=16), "16")
     printers = {
-        "training": partial(models.table, True, nets, zoo, reference, device, seconds),
-        "inference": partial(models.table, False, nets, zoo, reference, device, seconds),
-        "layers": partial(layers.table, reference, seconds),
-        "sources": partial(sources.table, reference, seconds),
-        "detectors": partial(detectors.table, zoo, opencv4, seconds),
-        "start": start_up,
+        "training": of_nets(True, nets.projects(device)),
+        "training-2": of_nets(True, second_group.PROJECTS),
+        "inference": of_nets(False, nets.projects(device)),
+        "inference-2": of_nets(False, second_group.PROJECTS),
+        "detectors": of_nets(False, detectors.PROJECTS),
+        "memory": of_nets(True, {"ResNet-50": larger}),
+        "lenet": zoo and bench.reference and partial(whole_run.stock_lenet, zoo, bench),
+        "layers": partial(layers.table, bench.reference, seconds),
+        "sources": partial(sources.table, bench.reference, seconds),
+        "start": partial(whole_run.start_up, bench),
     }
-    if not (zoo and opencv4):
-        if "detectors" in tables:
-            raise click.UsageError("the detectors need --zoo and --opencv4.")
-        del printers["detectors"]
     hardware = torch.cuda.get_device_name() if on_gpu else platform.machine()
     print(f"{hardware}, {torch.get_num_threads()} CPU threads, torch {torch.__version__}, float32")
     for table in tables or (("training", "inference") if on_gpu else printers):
         print(f"\n{TITLES[table]}\n", flush=True)
-        printers[table]()
+        if printers[table]:
+            printers[table]()
+        else:
+            print("Left out: it has none of these nets, or needs --zoo or --reference.")
 
 
 main()

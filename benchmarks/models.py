@@ -2,45 +2,44 @@
 
 import statistics
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
-import caffe_on_torch as cot
 from benchmarks import contestants
-from benchmarks.nets import CASES, write_project
+
+_PEERS = ("Caffe", "OpenCV 4", "ONNX Runtime", "Plain port")
 
 
 def _row(*cells):
     print("| " + " | ".join(cells) + " |", flush=True)
 
 
-def _write_weights(folder):
-    net = cot.load(folder / "deploy.prototxt")
-    for layer in net.layers:
-        if layer.spec.type == "BatchNorm":  # untrained statistics would overflow the net
-            layer.variance_sum.fill_(2)
-            layer.total_weight.fill_(1)
-    net.save(folder / "weights.caffemodel")
+def _cell(figure):
+    if figure is None:
+        return "-"
+    return f"{figure.ms:{'.3g' if figure.ms < 1000 else '.0f'}} ({figure.peak_mb:.0f})"
 
 
-def table(training, names, zoo, reference, device, seconds):
+def table(training, projects, zoo, bench):
+    """A row for each project. Each runs on a copy of `bench` that has a folder of its own."""
+    time = contestants.time_training if training else contestants.time_inference
+    # A contestant that can run none of them gets no column.
+    absent = frozenset.intersection(*(project.unable for project in projects.values()))
     results = []
-    for name in names:
-        batch = CASES[name].gpu_batch if device == "cuda" else CASES[name].cpu_batch
+    for name, project in projects.items():
         with tempfile.TemporaryDirectory() as scratch:
-            bench = contestants.Bench(Path(scratch), reference, device, seconds)
-            write_project(bench.folder, zoo, CASES[name], batch)
-            if training:
-                (bench.folder / "solver.prototxt").write_text(contestants.SOLVER)
-                times = contestants.time_training(bench)
-            else:
-                _write_weights(bench.folder)
-                times = contestants.time_inference(bench)
+            project.write(Path(scratch), zoo)
+            figures = time(replace(bench, folder=Path(scratch)), project.unable)
+        figures = {column: x for column, x in figures.items() if column not in absent}
         if not results:
-            _row("Net", *times)
-            _row("---", *["---:"] * len(times))
-        figures = (f"{ms:.3g}" if ms < 1000 else f"{ms:.0f}" for ms in times.values())
-        _row(f"{name} ({batch})" if training else name, *figures)
-        results.append(times)
-    for peer in (name for name in ("Caffe", "Plain port") if name in results[0]):
-        means = [statistics.geometric_mean(r[peer] / r[c] for r in results) for c in results[0]]
-        _row(f"Speed-up over {peer}", *(f"{mean:.2f}x" for mean in means))
+            _row("Net", *figures)
+            _row("---", *["---:"] * len(figures))
+        _row(f"{name} ({project.batch})" if training else name, *map(_cell, figures.values()))
+        results.append(figures)
+    for peer in (name for name in _PEERS if name in results[0]):
+        _row(f"Speed-up over {peer}", *(_speed_up(results, peer, name) for name in results[0]))
+
+
+def _speed_up(results, peer, name):
+    ratios = [row[peer].ms / row[name].ms for row in results if row[peer] and row[name]]
+    return f"{statistics.geometric_mean(ratios):.2f}x" if ratios else "-"

@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import generated
+from benchmarks.inputs import write_inputs
+from benchmarks.projects import Project, write_weights
 from caffe_on_torch.data.datum import encode_datum
 from caffe_on_torch.data.stores import write_lmdb
 from caffe_on_torch.net.entries import filter_layers
@@ -94,7 +96,7 @@ def _give_filler(layer) -> None:
 
 
 def write_project(folder: Path, zoo: Path | None, case: Case, batch: int) -> None:
-    """Write net.prototxt, deploy.prototxt, the database and the mean."""
+    """Write the files of a `Project`."""
     images = np.random.default_rng(0).integers(256, size=(512, *case.record), dtype=np.uint8)
     write_lmdb(
         folder / "db", ((b"%08d" % i, encode_datum(x, i % 10)) for i, x in enumerate(images))
@@ -114,3 +116,13 @@ def write_project(folder: Path, zoo: Path | None, case: Case, batch: int) -> Non
     for layer in deploy.layer:
         _give_filler(layer)
     write_prototxt(folder / "deploy.prototxt", deploy)
+    write_inputs(folder, {"data": np.random.default_rng(0).random((1, *case.image))})
+    write_weights(folder)
+
+
+def projects(device: str) -> dict[str, Project]:
+    batches = {name: x.gpu_batch if device == "cuda" else x.cpu_batch for name, x in CASES.items()}
+    return {
+        name: Project(partial(write_project, case=CASES[name], batch=batch), str(batch))
+        for name, batch in batches.items()
+    }

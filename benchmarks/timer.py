@@ -1,5 +1,6 @@
-"""Timing one function. Also runs on real Caffe's Python 3.6."""
+"""Timing one function, and the process's peak memory. Also runs on real Caffe's Python 3.6."""
 
+import re
 import time
 
 
@@ -21,3 +22,9 @@ def median_ms(run, seconds, wait=lambda: None):
     calls = max(1, int(seconds / 9 / estimate))
     rounds = sorted(time_round(calls) for _ in range(9 if estimate < seconds / 5 else 5))
     return 1000 * rounds[len(rounds) // 2]
+
+
+def peak_mb():
+    """Not from getrusage, whose figure starts at the parent's size."""
+    with open("/proc/self/status") as status:
+        return int(re.search(r"VmHWM:\s*(\d+)", status.read()).group(1)) / 1024

@@ -1,12 +1,14 @@
 """Times one job on PyTorch, in a process of its own: JOB SECONDS DEVICE."""
 
+import itertools
 import sys
 
 import torch
 
 import caffe_on_torch as cot
+from benchmarks.inputs import read_inputs
 from benchmarks.plain import PlainPort
-from benchmarks.timer import median_ms
+from benchmarks.timer import median_ms, peak_mb
 from caffe_on_torch.proto.definitions import NetDefinition
 
 
@@ -15,15 +17,19 @@ def library_training(device):
 
 
 def plain_training(device):
-    batch = cot.load("net.prototxt", phase="TRAIN", outputs=["data", "label"])()
-    batch["label"] = batch["label"].long()
-    port = _plain_port("net.prototxt", batch).to(device)
-    batch = {name: tensor.to(device) for name, tensor in batch.items()}
+    calls = read_inputs()
+    source = cot.load("net.prototxt", phase="TRAIN", outputs=[*calls[0], "label"])
+    made = [{k: x.clone() for k, x in source().items()} for _ in calls]
+    del source
+    for batch in made:
+        batch["label"] = batch["label"].long()
+    port = _plain_port("net.prototxt", made[0]).to(device)
+    batches = itertools.cycle([{k: x.to(device) for k, x in batch.items()} for batch in made])
     optimizer = torch.optim.SGD(port.parameters(), 1e-5, momentum=0.9, weight_decay=5e-4)
 
     def step():
         optimizer.zero_grad()
-        sum(port(batch)).backward()
+        sum(port(next(batches))).backward()
         optimizer.step()
 
     return step
@@ -34,32 +40,28 @@ def _plain_port(prototxt, example):
     return PlainPort(NetDefinition.from_file(prototxt).param, example)
 
 
-def _inference(device, prepare):
-    net = cot.load("deploy.prototxt", "weights.caffemodel").to(device)
-    data = torch.rand(net.input_shapes["data"], device=device)
-    run = prepare(net)
+def _inference(device, run):
+    calls = [{k: torch.from_numpy(x).to(device) for k, x in xs.items()} for xs in read_inputs()]
     torch.set_grad_enabled(False)
-    return lambda: run(data)
+    return lambda: [run(**tensors) for tensors in calls]
 
 
 def library_inference(device):
-    return _inference(device, lambda net: net)
+    return _inference(device, cot.load("deploy.prototxt", "weights.caffemodel").to(device))
 
 
 def frozen_inference(device):
-    return _inference(device, lambda net: net.freeze())
+    net = cot.load("deploy.prototxt", "weights.caffemodel").to(device).freeze()
+    return _inference(device, net)
 
 
 def plain_inference(device):
-    def prepare(net):
-        example = {"data": torch.rand(net.input_shapes["data"])}
-        port = _plain_port("deploy.prototxt", example).eval().to(device)
-        return lambda data: port({"data": data})
-
-    return _inference(device, prepare)
+    example = {name: torch.from_numpy(x) for name, x in read_inputs()[0].items()}
+    port = _plain_port("deploy.prototxt", example).eval().to(device)
+    return _inference(device, lambda **tensors: port(tensors))
 
 
 if __name__ == "__main__":
     job, seconds, device = sys.argv[1:]
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    print(median_ms(globals()[job](device), float(seconds), wait))
+    print(median_ms(globals()[job](device), float(seconds), wait), peak_mb())
