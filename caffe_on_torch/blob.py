@@ -239,7 +239,8 @@ class WeightBlob(Blob):
         weight, count = self.weight, math.prod(shape)
         make_contiguous(weight)
         values = weight.data.view(-1)[:count] if count <= weight.numel() else None
-        self.memory().is_exposed, weight.grad = True, None
+        self.memory().share()
+        weight.grad = None
         weight.data = weight.new_zeros(shape) if values is None else values.view(shape)
 
     def reshape(self, *shape: int) -> None:
@@ -254,7 +255,8 @@ class WeightBlob(Blob):
         # A later change of layout would part them.
         make_contiguous(mine)
         make_contiguous(other.weight)
-        self.memory(diff).is_exposed = other.memory(diff).is_exposed = True
+        self.memory(diff).share()
+        other.memory(diff).share()
         if diff:
             mine.grad = other.diff.view(mine.shape)
         else:

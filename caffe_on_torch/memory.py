@@ -94,10 +94,14 @@ class Memory:
 class WeightMemory:
     """The values of a layer's own tensor. Writes go into that tensor, since others hold it."""
 
+    openings = 0  # of all weights. While this stays, so do all stamps that are not None.
+
     def __init__(self, weight: Tensor) -> None:
         self._weight = weakref.ref(weight)
         self._host: Tensor | None = None
-        self.is_exposed = False  # whether the values can change without torch's knowledge
+        self.is_shared = False  # with another tensor, whose edits this one does not count
+        self._views: list[weakref.ref[Floats]] = []
+        self._last_opened = 0
         # Tensors that must keep the weight's layout, such as a solver's history.
         self.followers: list[Tensor] = []
 
@@ -120,14 +124,33 @@ class WeightMemory:
         target.copy_(tensor.reshape(target.shape))
 
     def view(self, shape: Shape) -> Floats:
-        self.is_exposed = True
         if _suits_numpy(self.weight):
             make_contiguous(self.weight)
-            return self._shown().view(shape).numpy()
+            array = self._shown().view(shape).numpy()
+            # Arrays made from this one keep it alive.
+            self._views = [
+                *(view for view in self._views if view() is not None),
+                weakref.ref(array),
+            ]
+            self._open()
+            return array
         target = self._target()
         if target.data_ptr() not in _edited:
             _edited[target.data_ptr()] = target, self._fetch(target)
         return _edited[target.data_ptr()][1].view(shape).numpy()
+
+    def share(self) -> None:
+        self.is_shared = True
+        self._open()
+
+    def _open(self) -> None:
+        WeightMemory.openings = self._last_opened = WeightMemory.openings + 1
+
+    @property
+    def stamp(self) -> int | None:
+        """Changes when the values may have been edited unseen by torch. None while they may be."""
+        is_open = self.is_shared or any(view() is not None for view in self._views)
+        return None if is_open else self._last_opened
 
     def _shown(self) -> Tensor:
         return self._target()

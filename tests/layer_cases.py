@@ -94,9 +94,9 @@ def type_of(case):
     return case.partition(",")[0]
 
 
-def case_net(case, phase="TRAIN"):
+def case_net(case, phase="TRAIN", forced=True):
     """The net, with seeded weights, and arrays for its inputs."""
     options, bottoms, *tops = CASES[case]
     prototxt, inputs = one_layer(f'type: "{type_of(case)}" {options}', bottoms, *tops)
-    net = NetBuilder.from_text(f"force_backward: true {prototxt}").build(phase, seed=1)
+    net = NetBuilder.from_text("force_backward: true " * forced + prototxt).build(phase, seed=1)
     return seed_weights(net), inputs

@@ -186,9 +186,16 @@ class Layer(nn.Module):
         return [getattr(self, name) for name in self._blob_names]
 
     @property
-    def has_hooks(self) -> bool:
-        forward = self._forward_hooks or self._forward_pre_hooks
-        return bool(forward or self._backward_hooks or self._backward_pre_hooks)
+    def hook_tables(self) -> list[dict[int, Any]]:
+        """All empty, unless the layer has hooks."""
+        forward = [self._forward_hooks, self._forward_pre_hooks]
+        return [*forward, self._backward_hooks, self._backward_pre_hooks]
+
+    @property
+    def only_launches_kernels(self) -> bool:
+        """Whether a record of its calls to torch can stand in for `forward`."""
+        built_in = type(self).__module__.startswith("caffe_on_torch.layers.")
+        return built_in and not (self.shapes_vary or self.needs_host)
 
     @property
     def in_place(self) -> bool:

@@ -17,8 +17,9 @@ from caffe_on_torch.net.backward import plan_backward
 from caffe_on_torch.net.graph import Node
 from caffe_on_torch.net.module import total_loss
 from caffe_on_torch.net.net import Net
+from caffe_on_torch.net.passes import tune, tune_at_rest
 from caffe_on_torch.net.program import Step
-from caffe_on_torch.net.segments import Segment, keeping
+from caffe_on_torch.net.segments import keeping
 from caffe_on_torch.net.wiring import UNNAMED_TOP
 from caffe_on_torch.proto.stored import Shape
 
@@ -56,7 +57,7 @@ class BlobRunner:
         for weighted in graph.loss_weights:
             self.loss_diff(weighted)
 
-        self._segments: dict[tuple[int, int, str], Segment] = {}
+        self._segments: dict[tuple[int, int, str], list[Step]] = {}
         self._tapes: dict[Layer, tuple[list[Tensor], Sequence[Tensor]]] = {}
         self._solver_ran = False
 
@@ -209,9 +210,12 @@ class BlobRunner:
             for layer, node in zip(layers, nodes, strict=True):
                 kept += [reread.bottoms[0] for reread in self._rereads[layer]]
                 kept += [*node.bottoms, *node.tops] if layer in self.plan else []
-            may_pack = self.owns_weights and self.plan.keys().isdisjoint(layers)
-            self._segments[key] = Segment(keeping(self.net.graph, nodes, kept), key[2], may_pack)
-        return self._segments[key].steps()
+            # A reread goes through its blob, which must be filled by then.
+            rests = not any(layer in self.plan or self._rereads[layer] for layer in layers)
+            rewrite = tune_at_rest if self.owns_weights and rests else tune
+            graph = rewrite(keeping(self.net.graph, nodes, kept), key[2])
+            self._segments[key] = list(map(Step, graph.nodes))
+        return self._segments[key]
 
     def forward_range(self, start: int, end: int) -> list[tuple[Tensor, float]]:
         """`forward` with no callbacks. Returns the terms of the loss."""
@@ -233,12 +237,12 @@ class BlobRunner:
         return losses
 
     def _run(self, step: Step, values: dict[int, Tensor]) -> Sequence[Tensor]:
-        node, layer = step.node, step.node.layers[0]
+        node = step.node
         bottoms = [
             values.pop(value) if value in values else self.blob_of[value].data.to(self.net._anchor)
             for value in node.bottoms
         ]
-        if layer not in self.plan:
+        if not node.layers or (layer := node.layers[0]) not in self.plan:
             return step(node.op, bottoms)
         self._tapes.pop(layer, None)
         flagged = zip(bottoms, self.plan[layer], strict=True)

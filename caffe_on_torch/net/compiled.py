@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import groupby
 from types import FunctionType
 from typing import Any
 
@@ -20,19 +19,11 @@ def compile_stretches(plain: Graph, tuned: Graph) -> Graph:
     The two graphs have the same nodes, but `plain` leaves the choice of kernels to the compiler.
     """
     nodes: list[Node] = []
-    places = range(len(plain.nodes))
-    for suits, group in groupby(places, lambda index: _suits_compiler(plain.nodes[index])):
-        indices = list(group)
-        inside = tuple(plain.nodes[index] for index in indices)
-        made = {value for node in inside for value in node.tops}
-        later = plain.results.union(*(node.bottoms for node in plain.nodes[indices[-1] + 1 :]))
-        if suits and (tops := sorted(made & later)):
-            bottoms = sorted({value for node in inside for value in node.bottoms} - made)
-            inputs, outputs = ({str(value): value for value in ends} for ends in (bottoms, tops))
-            stretch = _Stretch(Program(Graph(plain.values, inside, inputs, outputs, {})))
-            nodes.append(Node(stretch, tuple(bottoms), tuple(tops)))
+    for places, stretch in plain.stretches(_suits_compiler):
+        if stretch:
+            nodes.append(stretch.as_node(_Stretch(Program(stretch))))
         else:
-            nodes += [tuned.nodes[index] for index in indices]
+            nodes += [tuned.nodes[index] for index in places]
     return replace(tuned, nodes=tuple(nodes))
 
 
@@ -46,8 +37,7 @@ def _suits_compiler(node: Node) -> bool:
 
 
 def _run(program: Program, bottoms: Sequence[Tensor]) -> list[Tensor]:
-    inputs = dict(zip(program.graph.inputs, bottoms, strict=True))
-    return list(program.run(inputs, {}, {})[0].values())
+    return program.run_in_order(bottoms)
 
 
 class _Stretch:

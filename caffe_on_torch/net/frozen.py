@@ -9,7 +9,7 @@ from torch import Tensor
 
 from caffe_on_torch.devices import working_on
 from caffe_on_torch.net.module import GraphModule
-from caffe_on_torch.net.passes import freeze, tune_frozen
+from caffe_on_torch.net.passes import freeze, tune_at_rest
 from caffe_on_torch.net.replay import Replay
 
 # A replay reuses its buffers, so calls from several threads take turns.
@@ -19,7 +19,7 @@ _replaying = threading.Lock()
 class FrozenNet(GraphModule):
     """What `Net.freeze` returns. It is called like a Net, and records no gradients."""
 
-    _tune = staticmethod(tune_frozen)
+    _tune = staticmethod(tune_at_rest)
 
     def __init__(self, net: GraphModule) -> None:
         """Takes over the layers of `net`."""
@@ -38,16 +38,21 @@ class FrozenNet(GraphModule):
         return super()._apply(fn, recurse)
 
     def _outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        with torch.set_grad_enabled(False):
+            if self._sources or not self.can_replay():
+                return super()._outputs(inputs)
+            return self._replayed(inputs)
+
+    def _replayed(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         def run(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
             return GraphModule._outputs(self, dict(zip(inputs, tensors, strict=True)))
 
         tensors = list(inputs.values())
-        with torch.no_grad():
-            if self._sources or not self.can_replay() or not _on_default_stream(self.device):
-                return run(tensors)
-            with _replaying, working_on(self.device):
-                key = (*inputs, self.run_options, torch.is_inference_mode_enabled())
-                return {name: top.clone() for name, top in self._replay(run, tensors, key).items()}
+        if not _on_default_stream(self.device):
+            return run(tensors)
+        with _replaying, working_on(self.device):
+            key = (*inputs, self.run_options, torch.is_inference_mode_enabled())
+            return {name: top.clone() for name, top in self._replay(run, tensors, key).items()}
 
 
 def _on_default_stream(device: torch.device) -> bool:

@@ -1,8 +1,9 @@
 """A net as a list of operations on values, each of which is assigned once."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any
 
 from caffe_on_torch.layers import Layer
@@ -70,6 +71,25 @@ class Graph:
         """The graph with the node at each index in `changes` replaced by any number of others."""
         nodes = (new for index, node in enumerate(self.nodes) for new in changes.get(index, [node]))
         return replace(self, nodes=tuple(nodes))
+
+    def stretches(self, suits: Callable[[Node], bool]) -> Iterator[tuple[range, "Graph | None"]]:
+        """The nodes in runs. A run of those that suit, if anything needs it, is also a graph."""
+        last_read = {value: i for i, node in enumerate(self.nodes) for value in node.bottoms}
+        last_read |= dict.fromkeys(self.results, len(self.nodes))
+        places = range(0)
+        for is_suited, group in groupby(self.nodes, suits):
+            nodes = tuple(group)
+            places = range(places.stop, places.stop + len(nodes))
+            made = {value for node in nodes for value in node.tops}
+            tops = sorted(value for value in made if last_read.get(value, -1) >= places.stop)
+            bottoms = sorted({value for node in nodes for value in node.bottoms} - made)
+            inputs, outputs = ({str(value): value for value in ends} for ends in (bottoms, tops))
+            is_graph = is_suited and tops
+            yield places, Graph(self.values, nodes, inputs, outputs, {}) if is_graph else None
+
+    def as_node(self, op: Callable[..., Any]) -> Node:
+        """For an `op` that takes this graph's inputs and gives its outputs, in order."""
+        return Node(op, tuple(self.inputs.values()), tuple(self.outputs.values()))
 
     def only(self, outputs: dict[str, int]) -> "Graph":
         """The part of the graph that these outputs need."""

@@ -1,6 +1,7 @@
 """A graph as an nn.Module: what a Net and its frozen copy have in common."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -14,7 +15,7 @@ from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.net.compiled import compile_stretches
 from caffe_on_torch.net.graph import Graph
-from caffe_on_torch.net.passes import rewrite_across, tune, tune_each
+from caffe_on_torch.net.passes import rewrite_across, tune, tune_at_rest, tune_each
 from caffe_on_torch.net.passes.bfloat16 import use_bfloat16, widen
 from caffe_on_torch.net.program import Program, Step
 from caffe_on_torch.precision import check_precision
@@ -31,10 +32,13 @@ class RunOptions(NamedTuple):
     compile: bool = False
 
 
+_DEFAULTS = RunOptions()
+
+
 class GraphModule(nn.Module):
     _anchor: Tensor
     _tune = staticmethod(tune)
-    run_options = RunOptions()
+    run_options = _DEFAULTS
 
     def __init__(self, source: str, graph: Graph, layers: Iterable[Layer]) -> None:
         super().__init__()
@@ -45,7 +49,8 @@ class GraphModule(nn.Module):
         self._tuned: dict[str | None, Program] = {}
         self._sources = [Step(node) for node in graph.nodes if node.is_source]
         self._replayable = all(
-            node.is_source or all(map(_only_launches_kernels, node.layers)) for node in graph.nodes
+            node.is_source or all(x.only_launches_kernels for x in node.layers)
+            for node in graph.nodes
         )
         self._keys: dict[Layer, str] = {}
         for layer in layers:
@@ -55,6 +60,7 @@ class GraphModule(nn.Module):
                 key += "_"
             self.add_module(key, layer)
             self._keys[layer] = key
+        self._hook_tables = [table for layer in self._keys for table in layer.hook_tables]
         self._plain = Program(graph, self._keys)
 
     @property
@@ -76,11 +82,23 @@ class GraphModule(nn.Module):
         self._tuned.clear()
         return self
 
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """Run as a frozen copy would, while no gradient is needed and no weight is written."""
+        before = self._tune, self._tuned
+        if self.device.type == "cpu" and self.run_options == _DEFAULTS:
+            self._tune, self._tuned = tune_at_rest, {}
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self._tune, self._tuned = before
+
     def forward(self, /, *inputs: Any, **named: Any) -> dict[str, Tensor]:
         """Run the net on tensors or arrays, given by position or name; return its outputs."""
         names = list(self.graph.inputs)
         given = [*names[: len(inputs)], *named]
-        if len(inputs) > len(names) or sorted(given) != sorted(names):
+        if len(inputs) > len(names) or (given != names and sorted(given) != sorted(names)):
             raise DefinitionError(
                 f"{self.source}: the net's inputs are {names}, but it was given "
                 f"{len(inputs)} by position and {list(named)} by name."
@@ -112,7 +130,7 @@ class GraphModule(nn.Module):
         self, inputs: Mapping[str, Tensor], fetched: Mapping[int, Tensor]
     ) -> tuple[dict[str, Tensor], list[tuple[Tensor, float]]]:
         precision = self.run_options.precision
-        if self.run_options == RunOptions() or torch.compiler.is_compiling():
+        if self.run_options == _DEFAULTS or torch.compiler.is_compiling():
             outputs, losses = self._program().run(inputs, self._modules, fetched)
         else:
             with working_on(self.device, precision):
@@ -139,32 +157,41 @@ class GraphModule(nn.Module):
                     "array of numbers for each, as in net(x) or net(data=x)."
                 )
             value = torch.from_numpy(array).to(self.device)
+        dtype = self._buffers["_anchor"].dtype  # type: ignore[union-attr]
+        if value.dtype == dtype:
+            return value
         # Under autocast, a narrower float is the caller's choice.
         narrow = value.dtype in (torch.float16, torch.bfloat16)
         keep = narrow and torch.is_autocast_enabled(value.device.type)
-        return value if keep else value.to(self._anchor.dtype)
+        return value if keep else value.to(dtype)
 
     def can_replay(self) -> bool:
         """Whether a CUDA graph would do all that the layers do, the data layers apart."""
-        return self._replayable and self._anchor.is_cuda and self.runs_tuned()
+        is_cuda = self._buffers["_anchor"].is_cuda  # type: ignore[union-attr]
+        return is_cuda and self._replayable and self.runs_tuned()
 
     def runs_tuned(self) -> bool:
         """Whether nothing could tell the rewritten graph from the layers called one by one."""
-        kind = self.device.type
+        return self._tuned_for() is not None
+
+    def _tuned_for(self) -> str | None:
+        """The kind of device, if the net runs tuned."""
+        anchor: Any = self._buffers["_anchor"]
+        kind = "cpu" if anchor.is_cpu else "cuda" if anchor.is_cuda else None
         if (
             torch.compiler.is_compiling()
             or torch._C._is_tracing()
-            or kind not in ("cpu", "cuda")
+            or kind is None
             or torch.is_autocast_enabled(kind)
             or torch._C._are_functorch_transforms_active()
             or nn.modules.module._has_any_global_hook()
         ):
-            return False
-        modules = self._modules
-        return all(modules[key] is x and not x.has_hooks for x, key in self._keys.items())
+            return None
+        in_place = list(map(self._modules.get, self._keys.values())) == list(self._keys)
+        return kind if in_place and not any(self._hook_tables) else None
 
     def _program(self) -> Program:
-        kind = self.device.type if self.runs_tuned() else None
+        kind = self._tuned_for()
         if kind is None and self.run_options.precision != "bf16":
             return self._plain
         if kind not in self._tuned:
@@ -204,11 +231,6 @@ class GraphModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tuned": {}}
-
-
-def _only_launches_kernels(layer: Layer) -> bool:
-    built_in = type(layer).__module__.startswith("caffe_on_torch.layers.")
-    return built_in and not (layer.shapes_vary or layer.needs_host)
 
 
 def total_loss(tops: list[tuple[Tensor, float]], like: Tensor) -> Tensor:

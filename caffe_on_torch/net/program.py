@@ -24,7 +24,7 @@ class Step:
     def __call__(self, op: Callable[..., Any], bottoms: list[Tensor]) -> Sequence[Tensor]:
         for position in self.node.blocked:
             bottoms[position] = bottoms[position].detach()
-        if torch.compiler.is_compiling() or torch._C._is_tracing():
+        if not self.node.layers or torch.compiler.is_compiling() or torch._C._is_tracing():
             return _several(op(*bottoms))
         shapes = [bottom.shape for bottom in bottoms]
         expected = None if shapes == self._checked else self._check([tuple(s) for s in shapes])
@@ -33,11 +33,10 @@ class Step:
                 check_room(max(map(math.prod, expected)))
             tops = _several(op(*bottoms))
         except CaffeError as error:
-            if self.node.layers:
-                error.locate(self.node.layers[0].place)
+            error.locate(self.node.layers[0].place)
             raise
         except Exception as error:
-            place = self.node.layers[0].place if self.node.layers else "a net"
+            place = self.node.layers[0].place
             if problem := _users_fault(error, shapes):
                 raise DefinitionError(f"{place}: {problem}") from error
             error.add_note(f"in {place}")
@@ -125,3 +124,8 @@ class Program:
                 values[value] = None
         outputs = {name: values[value] for name, value in graph.outputs.items()}
         return outputs, [(values[value], weight) for value, weight in graph.loss_weights.items()]
+
+    def run_in_order(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """`run`, with inputs and outputs by position."""
+        named = dict(zip(self.graph.inputs, inputs, strict=True))
+        return list(self.run(named, {}, {})[0].values())

@@ -1,6 +1,7 @@
 """A solver's passes at the speed of a whole graph, which still fill a BlobRunner's blobs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
@@ -15,7 +16,6 @@ from caffe_on_torch.net import debug
 from caffe_on_torch.net.by_blob import BlobRunner
 from caffe_on_torch.net.module import Evaluation, total_loss
 from caffe_on_torch.net.net import Net
-from caffe_on_torch.net.passes import tune
 from caffe_on_torch.net.program import Program
 from caffe_on_torch.net.segments import keeping
 
@@ -66,6 +66,17 @@ class Recorder:
 
     def can_replay(self) -> bool:
         return self.net.can_replay() and not (self._always_by_layer or self.runner.is_watched)
+
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """As `Net.at_rest`."""
+        before = self._programs
+        with self.net.at_rest():
+            self._programs = {} if self.net.device.type == "cpu" else before
+            try:
+                yield
+            finally:
+                self._programs = before
 
     def fetch(self) -> dict[int, Tensor]:
         return self.net.fetch() | self._given()
@@ -129,7 +140,7 @@ class Recorder:
             graph = self.net.graph
             kept = [*self._shown, *graph.outputs.values()]
             kept += [value for value, spent in self._watched.items() if learning and not spent]
-            tuned = tune(keeping(graph, graph.nodes, kept), key[0])
+            tuned = self.net._tune(keeping(graph, graph.nodes, kept), key[0])
             changes = {
                 index: [replace(node, op=partial(self._run_watching, node.op, node.tops))]
                 for index, node in enumerate(tuned.nodes)

@@ -22,7 +22,7 @@ def average(
     sums: list[Tensor] = []
     if net.debug_info and not recorder:
         recorder = Recorder(BlobRunner(net))
-    with torch.no_grad(), IndexWatch().watching():
+    with (recorder or net).at_rest(), IndexWatch().watching():
         for batch in range(batches):
             result = (recorder or net).evaluate()
             if recorder:

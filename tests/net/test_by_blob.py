@@ -177,11 +177,3 @@ def test_a_weights_diff_does_not_share_the_memory_of_a_tops(device):
     runner.backward()
     assert runner.blobs["b"].diff.tolist() == [[1, 1]]
     assert runner.weights[0][0].diff.tolist() == [2, 2]
-
-
-def test_weights_at_rest_are_packed_until_they_are_viewed():
-    runner = BlobRunner(seed_weights(build(CHAIN, "TEST")), owns_weights=True)
-    plain, packed, again = (runner._steps_for(0, 3) for _ in range(3))
-    assert packed is again is not plain
-    runner.weights[2][0].data_view()
-    assert runner._steps_for(0, 3) is runner._steps_for(0, 3) is plain

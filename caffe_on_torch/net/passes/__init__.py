@@ -12,6 +12,7 @@ from caffe_on_torch.net.passes.products import use_onednn_products
 from caffe_on_torch.net.passes.recurrent import scan_by_hand
 from caffe_on_torch.net.passes.relu import pool_before_relu, relu_in_place
 from caffe_on_torch.net.passes.splits import drop_splits
+from caffe_on_torch.net.passes.taping import tape_stretches
 from caffe_on_torch.net.passes.upsampling import upsample_by_cells
 
 Pass = Callable[[Graph], Graph]
@@ -35,11 +36,13 @@ def rewrite_across(graph: Graph) -> Graph:
     return graph
 
 
-def tune_frozen(graph: Graph, device_type: str) -> Graph:
-    """Like `tune`, for a graph that never runs backward."""
-    if device_type == "cpu":
-        graph = use_inference_kernels(pack_convolutions(graph))
-    return tune(graph, device_type)
+def tune_at_rest(graph: Graph, device_type: str) -> Graph:
+    """Like `tune`, where there is no backward pass, and nobody writes to a weight's `.data`."""
+    if device_type != "cpu":
+        return tune(graph, device_type)
+    graph = pack_convolutions(fuse_batch_norm(drop_splits(graph)))
+    graph = use_inference_kernels(rewrite_across(graph))
+    return tape_stretches(tune_each(graph, device_type))
 
 
 def tune_each(graph: Graph, device_type: str) -> Graph:

@@ -1,4 +1,4 @@
-"""CPU kernels for frozen nets, which need no backward pass and may keep what they derive."""
+"""CPU kernels for nets that need no backward pass."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,9 +8,11 @@ from torch import Tensor
 
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.layers.activations import Softmax
-from caffe_on_torch.layers.forks.priors import PriorBox
 from caffe_on_torch.layers.pooling import Pooling
 from caffe_on_torch.net.graph import Graph
+
+# On fewer values, one call of torch's kernel is sooner than several of ours.
+_LEAST_FOR_SLICES = 40_000
 
 
 @dataclass(frozen=True)
@@ -20,26 +22,40 @@ class _MaxOfSlices:
     layer: Pooling
 
     def __call__(self, x: Tensor) -> Tensor:
+        if x.numel() < _LEAST_FOR_SLICES or min(x.shape[2:]) < 4:
+            return self.layer.forward(x)  # type: ignore[return-value]
         windows = self.layer.windows
         counts = windows.counts(x.shape[2:])
-        for axis, kernel, stride, count in zip((2, 3), *windows[:2], counts, strict=True):
-            lead = (slice(None),) * axis
-            first, *others = (
-                x[(*lead, slice(i, i + count * stride, stride))] for i in range(kernel)
-            )
-            whole = others and others[0].shape == first.shape
-            x = torch.maximum(first, others.pop(0)) if whole else first.clone()
-            for other in others:
-                # The last window may hang over the edge.
-                reached = x.narrow(axis, 0, other.shape[axis])
-                torch.maximum(reached, other, out=reached)
+        for axis, *geometry in zip((2, 3), *windows[:3], counts, strict=True):
+            x = _max_along(x, axis, *geometry)
         return x
+
+
+def _max_along(x: Tensor, axis: int, kernel: int, stride: int, pad: int, count: int) -> Tensor:
+    lead = (slice(None),) * axis
+    # For each place in the window: the first window in which it is on the map, and its values.
+    starts = [(max(0, -(offset // stride)), offset) for offset in range(-pad, kernel - pad)]
+    parts = [
+        (first, x[(*lead, slice(first * stride + offset, count * stride + offset, stride))])
+        for first, offset in starts
+    ]
+    parts.sort(key=lambda part: -part[1].shape[axis])
+    if parts[1][1].shape[axis] == count:
+        y = torch.maximum(parts.pop(0)[1], parts.pop(0)[1])
+    else:
+        y = parts.pop(0)[1].clone()
+    for first, part in parts:
+        reached = y.narrow(axis, first, part.shape[axis])
+        torch.maximum(reached, part, out=reached)
+    return y
 
 
 def _has_small_windows(layer: Pooling) -> bool:
     kernel, stride, pad, _ = layer.windows
-    plain = layer.method == "MAX" and not (layer.with_mask or layer.is_global or any(pad))
-    return plain and max(stride) <= min(kernel) <= max(kernel) <= 3
+    plain = layer.method == "MAX" and not (layer.with_mask or layer.is_global)
+    # Then one place in the window is on the map in all of them.
+    covered = not any(pad) or ((kernel, pad) == ((3, 3), (1, 1)) and max(stride) == 1)
+    return plain and covered and max(*stride, 2) <= min(kernel) <= max(kernel) <= 3
 
 
 @dataclass(frozen=True)
@@ -54,27 +70,11 @@ class _SoftmaxOfColumns:
         return x.movedim(-1, 0).softmax(0).movedim(0, -1)
 
 
-class _RememberedPriors:
-    """Priors depend on shapes alone."""
-
-    def __init__(self, layer: PriorBox) -> None:
-        self.layer = layer
-        self.last: tuple[list[torch.Size], Tensor] | None = None
-
-    def __call__(self, *bottoms: Tensor) -> Tensor:
-        last, shapes = self.last, [bottom.shape for bottom in bottoms]
-        if last is None or last[0] != shapes:
-            last = self.last = shapes, self.layer.forward(*bottoms)
-        return last[1].clone()
-
-
 def use_inference_kernels(graph: Graph) -> Graph:
     def kernel(layer: Layer | None) -> Callable[..., Tensor] | None:
         if type(layer) is Pooling and _has_small_windows(layer):
             return _MaxOfSlices(layer)
-        if type(layer) is Softmax:
-            return _SoftmaxOfColumns(layer)
-        return _RememberedPriors(layer) if type(layer) is PriorBox else None
+        return _SoftmaxOfColumns(layer) if type(layer) is Softmax else None
 
     kernels = ((index, node, kernel(node.layer)) for index, node in enumerate(graph.nodes))
     return graph.rewritten({index: [replace(node, op=op)] for index, node, op in kernels if op})

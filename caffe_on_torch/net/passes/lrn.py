@@ -29,16 +29,11 @@ def band_lrn(graph: Graph) -> Graph:
 class _BandedLRN:
     def __init__(self, layer: LRN) -> None:
         self.layer = layer
-        self._bands: dict[tuple[Any, ...], Tensor] = {}
 
     def __call__(self, x: Tensor) -> Tensor:
-        key = (x.shape[1], x.dtype, x.device)
-        if key not in self._bands:
-            half = self.layer.size // 2
-            with torch.inference_mode(False):
-                band = x.new_full((x.shape[1], x.shape[1]), self.layer.alpha / self.layer.size)
-                self._bands[key] = band.triu_(-half).tril_(half)
-        return _Function.apply(x, self._bands[key], self.layer)
+        channels, size = x.shape[1], self.layer.size
+        band = torch.full([channels] * 2, self.layer.alpha / size, dtype=x.dtype, device=x.device)
+        return _Function.apply(x, band.triu_(-(size // 2)).tril_(size // 2), self.layer)
 
 
 def _across_channels(band: Tensor, x: Tensor) -> Tensor:

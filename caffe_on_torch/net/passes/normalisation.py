@@ -89,7 +89,7 @@ def fold_for_good(graph: Graph) -> Graph:
     """Give each convolution its folded weights, and drop the layers that they replace."""
     changes: dict[int, list[Node]] = {}
     for indices, op in _chains(graph):
-        hooked = any(graph.nodes[index].layers[0].has_hooks for index in indices)
+        hooked = any(any(graph.nodes[index].layers[0].hook_tables) for index in indices)
         if op.convolution and not (op.norm.uses_batch or hooked):
             weight, bias = (nn.Parameter(tensor, requires_grad=False) for tensor in op.folded())
             op.convolution.share_blob(0, weight)

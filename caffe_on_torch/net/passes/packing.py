@@ -1,10 +1,13 @@
-"""For frozen nets on the CPU: a convolution, a residual sum and an activation as one call."""
+"""For inference on the CPU: a convolution, a residual sum and an activation as one call.
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+Weights are folded and packed at each call, which a tape does only once.
+"""
+
+import math
+from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from caffe_on_torch.layers import Layer
@@ -13,31 +16,59 @@ from caffe_on_torch.layers.arithmetic import Eltwise
 from caffe_on_torch.layers.convolution import Convolution
 from caffe_on_torch.layers.forks.mobile import CONVOLUTIONS, ReLU6
 from caffe_on_torch.net.graph import Graph, Node
+from caffe_on_torch.net.passes.normalisation import Normalised
 from caffe_on_torch.net.passes.products import can_use_onednn
 from caffe_on_torch.proto import schema
-from caffe_on_torch.proto.stored import Shape
 
-Kernel = Callable[..., Tensor]
-# A oneDNN call costs 20 microseconds. Below this many multiplications, a matrix product is sooner.
-_LEAST_WORK = 1_000_000
+# Setting up a call costs oneDNN 10 microseconds for a matrix product and 20 for a convolution.
+# These are the multiplications from which each is worth it.
+_LEAST_FOR_ONEDNN = 700_000
+_LEAST_FOR_CONVOLUTION = 3_000_000
+# The values that it is worth copying to make a convolution a matrix product.
+_MOST_COLUMNS = 40_000
 
 
+@dataclass(frozen=True)
 class _Packed:
-    """activation(convolution(x) + residual), on weights laid out for the latest shape of x."""
+    """activation(convolution(x) + residual)."""
 
     sets_layout = True
 
-    def __init__(self, layer: Convolution, activation: ReLU | ReLU6 | None) -> None:
-        self.layer, self.activation = layer, activation
-        self._weight = layer.storage(0)
-        self._counts_writes = not self._weight.is_inference()
-        self._plan: tuple[object, Kernel] = (None, self._plainly)
+    layer: Convolution
+    normalised: Normalised | None
+    activation: ReLU | ReLU6 | None
 
-    def __call__(self, x: Tensor, *residual: Tensor) -> Tensor:
-        plan, key = self._plan, (x.shape, self._counts_writes and self._weight._version)
-        if plan[0] != key:
-            plan = self._plan = key, self._kernel(x, bool(residual))
-        return plan[1](x.contiguous(memory_format=torch.channels_last), *residual)
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        layer = self.layer
+        weight, bias = self.normalised.folded() if self.normalised else (layer.weight, layer.bias)
+        x = x.contiguous(memory_format=torch.channels_last)
+        sizes = zip(x.shape[2:], layer.pad, layer.extent, strict=True)
+        fits = len(x) and all(size + 2 * pad >= extent for size, pad, extent in sizes)
+        if not (fits and can_use_onednn(x, weight)):
+            return self._finish(layer.convolve(x, weight, bias), residual)
+        if residual is not None:
+            residual = residual.contiguous(memory_format=torch.channels_last)
+        ((batch, _, *sides),) = layer.top_shapes(tuple(x.shape))
+        columns = batch * math.prod(sides) * weight[0].numel()
+        is_small = columns * len(weight) < _LEAST_FOR_CONVOLUTION
+        is_small &= residual is None or residual.numel() < _MOST_COLUMNS
+        needs_no_copy = {*layer.kernel, *layer.stride} == {1}
+        is_plain = (layer.group, layer.dilation, layer.pad) == (1, (1, 1), (0, 0))
+        if is_small and is_plain and (needs_no_copy or columns < _MOST_COLUMNS):
+            return self._as_product(x, weight, bias, residual)
+
+        geometry = (layer.pad, layer.stride, layer.dilation, layer.group)
+        packed = torch.ops.mkldnn._reorder_convolution_weight.default(weight, *geometry, x.shape)
+        convolve = torch.ops.mkldnn._convolution_pointwise
+        if residual is None:
+            return convolve.default(x, packed, bias, *geometry, *self._post_op(), "")
+        after = "relu" if self.activation else None
+        return convolve.binary(x, residual, packed, bias, *geometry, "add", None, after, [], "")
+
+    def _post_op(self) -> tuple[str, list[float]]:
+        if isinstance(self.activation, ReLU6):
+            return "hardtanh", [0.0, 6.0]
+        return ("leaky_relu", [self.activation.slope]) if self.activation else ("none", [])
 
     def _finish(self, y: Tensor, residual: Tensor | None) -> Tensor:
         if residual is not None:
@@ -46,48 +77,26 @@ class _Packed:
             return self.activation.forward(y, in_place=True)
         return self.activation.forward(y) if self.activation else y
 
-    def _plainly(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self._finish(self.layer.convolve(x, self.layer.weight, self.layer.bias), residual)
-
-    def _kernel(self, x: Tensor, adds: bool) -> Kernel:
-        layer, activation = self.layer, self.activation
-        weight, bias = layer.weight, layer.bias
-        sizes = zip(x.shape[2:], layer.pad, layer.extent, strict=True)
-        fits = len(x) and all(size + 2 * pad >= extent for size, pad, extent in sizes)
-        if not (fits and can_use_onednn(x, weight)):
-            return self._plainly
-        pointwise = {*layer.kernel, *layer.stride, layer.group} == {1} and not any(layer.pad)
-        if pointwise and bias is not None and x.numel() * len(weight) < _LEAST_WORK:
-            return self._as_product(x.shape, weight, bias)
-
-        geometry = (layer.pad, layer.stride, layer.dilation, layer.group)
-        operands = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, x.shape), bias
-        convolve = torch.ops.mkldnn._convolution_pointwise
-        arguments: tuple[Any, ...]
-        if adds:
-            arguments = (*operands, *geometry, "add", None, "relu" if activation else None, [], "")
-            return lambda x, other: convolve.binary(
-                x, other.contiguous(memory_format=torch.channels_last), *arguments
-            )
-        if isinstance(activation, ReLU6):
-            after = ("hardtanh", [0.0, 6.0])
+    def _as_product(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        for axis, size, stride in zip((2, 3), self.layer.kernel, self.layer.stride, strict=True):
+            x = x.unfold(axis, size, stride)
+        patches, matrix = x.permute(0, 2, 3, 4, 5, 1), weight.permute(0, 2, 3, 1).flatten(1)
+        if patches.shape[2] > patches.shape[4] * patches.shape[5] and not patches.is_contiguous():
+            # With few channels, a copy is faster along the map's rows than along a kernel's.
+            rows = patches.permute(3, 4, 5, 0, 1, 2).reshape(matrix.shape[1], -1).T
         else:
-            after = ("leaky_relu", [activation.slope]) if activation else ("none", [])
-        arguments = (*operands, *geometry, *after, "")
-        return lambda x: convolve.default(x, *arguments)
-
-    def _as_product(self, shape: Shape, weight: Tensor, bias: Tensor) -> Kernel:
-        """A 1 x 1 convolution of channels_last maps, whose pixels are the rows of a matrix."""
-        (batch, channels, height, width), outputs = shape, len(weight)
-        matrix = weight.reshape(outputs, channels).T.contiguous()
-        rows = (batch * height * width, channels), (channels, 1)
-        strides = (height * width * outputs, 1, width * outputs, outputs)
-
-        def multiply(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            y = torch.addmm(bias, x.as_strided(*rows), matrix)
-            return self._finish(y.as_strided((batch, outputs, height, width), strides), residual)
-
-        return multiply
+            rows = patches.reshape(-1, matrix.shape[1]).contiguous()
+        if rows.numel() * max(len(matrix), 16) < _LEAST_FOR_ONEDNN:
+            y, is_finished = F.linear(rows, matrix.T.contiguous().T, bias), False
+        else:
+            packed = torch.ops.mkldnn._reorder_linear_weight.default(matrix.contiguous(), len(rows))
+            is_finished = residual is None
+            post_op = self._post_op() if is_finished else ("none", [])
+            y = torch.ops.mkldnn._linear_pointwise.default(rows, packed, bias, *post_op, "")
+        y = y.view(*patches.shape[:3], -1).permute(0, 3, 1, 2)
+        return y if is_finished else self._finish(y, residual)
 
 
 def _is_plain_sum(layer: Layer | None) -> bool:
@@ -106,7 +115,9 @@ def pack_convolutions(graph: Graph) -> Graph:
         return None if reader is None or reader in changes else graph.nodes[reader].layer
 
     for index, node in enumerate(graph.nodes):
-        layer = node.layer
+        folds = isinstance(node.op, Normalised) and not node.op.norm.uses_batch
+        normalised = node.op if folds and isinstance(node.op, Normalised) else None
+        layer = normalised.convolution if normalised else node.layer
         if not isinstance(layer, Convolution) or type(layer) not in CONVOLUTIONS:
             continue
         if (layer.axis, len(layer.kernel), len(node.tops)) != (1, 2, 1):
@@ -127,10 +138,10 @@ def pack_convolutions(graph: Graph) -> Graph:
         changes[chain[-1]] = [
             replace(
                 node,
-                op=_Packed(layer, activation),
+                op=_Packed(layer, normalised, activation),
                 bottoms=(*node.bottoms, *residual),
                 tops=graph.nodes[chain[-1]].tops,
-                layers=tuple(graph.nodes[member].layers[0] for member in chain),
+                layers=tuple(x for member in chain for x in graph.nodes[member].layers),
             )
         ]
     return graph.rewritten(changes)

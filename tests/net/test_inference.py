@@ -1,17 +1,18 @@
-"""The kernels that only frozen nets use give the results of the plain graph."""
+"""The kernels that only inference uses give the results of the plain graph."""
 
 import copy
 import pickle
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from caffe_on_torch.net import passes
 from tests.compare import assert_close
 from tests.helpers import build, conv, layer
 from tests.parity import input_layer, seed_weights
 
-SUMS = [("", "ReLU")] * 3 + [("", "ReLU6"), ("coeff: [1, 2]", "ReLU"), ("operation: MAX", "ReLU")]
 PROTOTXT = (
     input_layer({"x": (2, 3, 20, 23)})
     + conv("x", "a", 8, "kernel_size: 3 pad: 1")
@@ -50,9 +51,9 @@ def net(device):
 
 def test_frozen_nets_follow_changing_sizes(net):
     frozen = net.freeze()
-    assert len(passes.tune_frozen(frozen.graph, "cpu").nodes) < len(frozen.graph.nodes)
+    assert len(passes.tune_at_rest(frozen.graph, "cpu").nodes) < len(frozen.graph.nodes)
     # At 9 x 9 the last convolution's bottom is smaller than its kernel.
-    for shape in (2, 3, 20, 23), (1, 3, 401, 230), (1, 3, 9, 9), (2, 3, 20, 23), (2, 3, 20, 23):
+    for shape in [(2, 3, 20, 23), (1, 3, 401, 230), (1, 3, 9, 9), (1, 3, 50, 60)] * 3:
         x = torch.randn(shape).to(net.device) * 3
         assert_close(outputs := frozen(x), net(x))
         outputs["priors"].zero_()
@@ -62,9 +63,41 @@ def test_frozen_nets_follow_new_weights_types_and_copying(net):
     with torch.inference_mode():
         made_in_inference_mode = net.freeze()
     frozen, x = net.freeze(), torch.randn(2, 3, 20, 23).to(net.device)
-    assert_close(made_in_inference_mode(x), frozen(x))
+    for _ in range(3):
+        assert_close(made_in_inference_mode(x), frozen(x))
     net.a.weight.data.mul_(-1)
     frozen.load_state_dict(net.state_dict())
     for other in frozen, copy.deepcopy(frozen), pickle.loads(pickle.dumps(frozen)):
         assert_close(other(x), net(x))
     assert_close(frozen.double()(x), net.double()(x), 1e-12)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60, database=None)
+@given(
+    shape=st.tuples(st.integers(1, 2), st.sampled_from([1, 3, 20]), *[st.integers(5, 40)] * 2),
+    outputs=st.sampled_from([2, 24, 64]),
+    kernel=st.tuples(st.integers(1, 5), st.integers(1, 5)),
+    stride=st.integers(1, 3),
+    options=st.sampled_from(["", "", "bias_term: false", "pad: 1"]),
+)
+def test_any_convolution_gives_the_same_frozen(shape, outputs, kernel, stride, options):
+    geometry = f"kernel_size: {list(kernel)} stride: {stride} {options}"
+    text = input_layer({"x": shape}) + conv("x", "y", outputs, geometry) + layer("ReLU", "y", "y")
+    net = seed_weights(build(text, "TEST"))
+    frozen = net.freeze()
+    for x in torch.randn(3, *shape, generator=torch.Generator().manual_seed(0)):
+        assert_close(frozen(x), net(x))
+
+
+@pytest.mark.parametrize("size", [(50, 50), (51, 52), (4, 700)])
+@pytest.mark.parametrize("ceil", ["true", "false"])
+@pytest.mark.parametrize(
+    "window", [(2, 1, 0), (2, 2, 0), (3, 1, 0), (3, 2, 0), (3, 3, 0), (3, 1, 1), (3, 2, 1)]
+)
+def test_any_max_pooling_gives_the_same_frozen(size, ceil, window):
+    options = "kernel_size: {} stride: {} pad: {}".format(*window)
+    pooling = layer("Pooling", "x", "y", f"pooling_param {{ {options} ceil_mode: {ceil} }}")
+    net = build(input_layer({"x": (1, 16, *size)}) + pooling, "TEST")
+    frozen = net.freeze()
+    for x in torch.randn(3, 1, 16, *size) - 1:
+        assert_close(frozen(x), net(x), 0)
