@@ -23,6 +23,7 @@ PROTOTXT = (
     + layer("ReLU", "sum", "sum")
     + layer("Pooling", "sum", "pool", MAX)
     + layer("LRN", "pool", "norm", "lrn_param { beta: 0.5 }")
+    + layer("LRN", "b", "within", "lrn_param { alpha: 0.2 norm_region: WITHIN_CHANNEL }")
     + linear("norm", "y", 400)
     + layer("ReLU", "y", "y")
     + layer("Reduction", "x", "cont", "reduction_param { operation: MEAN axis: 2 }")

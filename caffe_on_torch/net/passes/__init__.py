@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from caffe_on_torch.net.graph import Graph
+from caffe_on_torch.net.passes.convolution import choose_convolutions
 from caffe_on_torch.net.passes.inference import use_inference_kernels
 from caffe_on_torch.net.passes.layout import lay_out_weights, use_channels_last
 from caffe_on_torch.net.passes.lrn import band_lrn
@@ -21,7 +22,14 @@ Pass = Callable[[Graph], Graph]
 ACROSS_LAYERS: list[Pass] = [drop_splits, fuse_batch_norm, pool_before_relu, relu_in_place]
 # These give one node a faster kernel on a kind of device, so every blob is still there:
 WITHIN_A_LAYER: dict[str, list[Pass]] = {
-    "cpu": [band_lrn, scan_by_hand, use_onednn_products, upsample_by_cells, use_channels_last],
+    "cpu": [
+        band_lrn,
+        scan_by_hand,
+        use_onednn_products,
+        choose_convolutions,
+        upsample_by_cells,
+        use_channels_last,
+    ],
     "cuda": [band_lrn, scan_by_hand],
 }
 

@@ -1,6 +1,6 @@
 """BatchNorm and Scale as one kernel, and with stored statistics, as part of the convolution."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
@@ -20,13 +20,14 @@ class Normalised:
     convolution: Convolution | None
     norm: BatchNorm | ScaledNorm
     scale: Scale | None
+    convolve: Callable[..., Tensor] = Convolution.convolve
 
     def __call__(self, x: Tensor) -> Tensor:
         if convolution := self.convolution:
             # Folding is one pass over the weights in place of one over the top.
             if not self.norm.uses_batch and convolution.weight.numel() < self._top_size(x):
-                return convolution.convolve(x, *self.folded())
-            x = convolution.convolve(x, convolution.weight, convolution.bias)
+                return self.convolve(convolution, x, *self.folded())
+            x = self.convolve(convolution, x, convolution.weight, convolution.bias)
         if self.scale and isinstance(self.norm, BatchNorm):
             return self.norm.forward(x, self.scale.weight, self.scale.bias)
         return self.norm.forward(x)  # type: ignore[return-value]

@@ -5,6 +5,7 @@ Weights are folded and packed at each call, which a tape does only once.
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,11 +15,13 @@ from caffe_on_torch.layers import Layer
 from caffe_on_torch.layers.activations import ReLU
 from caffe_on_torch.layers.arithmetic import Eltwise
 from caffe_on_torch.layers.convolution import Convolution
-from caffe_on_torch.layers.forks.mobile import CONVOLUTIONS, ReLU6
+from caffe_on_torch.layers.forks.mobile import ReLU6
 from caffe_on_torch.net.graph import Graph, Node
+from caffe_on_torch.net.passes import winograd
+from caffe_on_torch.net.passes.convolution import filters_images, patches, suits_onednn
 from caffe_on_torch.net.passes.normalisation import Normalised
-from caffe_on_torch.net.passes.products import can_use_onednn
 from caffe_on_torch.proto import schema
+from caffe_on_torch.proto.stored import Shape
 
 # Setting up a call costs oneDNN 10 microseconds for a matrix product and 20 for a convolution.
 # These are the multiplications from which each is worth it.
@@ -26,6 +29,22 @@ _LEAST_FOR_ONEDNN = 700_000
 _LEAST_FOR_CONVOLUTION = 3_000_000
 # The values that it is worth copying to make a convolution a matrix product.
 _MOST_COLUMNS = 40_000
+
+
+def _onednn(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: tuple[Shape, Shape, Shape, int],
+    post_op: tuple[str, list[float]] = ("none", []),
+    residual: Tensor | None = None,
+) -> Tensor:
+    packed = torch.ops.mkldnn._reorder_convolution_weight.default(weight, *geometry, x.shape)
+    convolve = torch.ops.mkldnn._convolution_pointwise
+    if residual is None:
+        return convolve.default(x, packed, bias, *geometry, *post_op, "")
+    after = None if post_op[0] == "none" else "relu"
+    return convolve.binary(x, residual, packed, bias, *geometry, "add", None, after, [], "")
 
 
 @dataclass(frozen=True)
@@ -42,9 +61,7 @@ class _Packed:
         layer = self.layer
         weight, bias = self.normalised.folded() if self.normalised else (layer.weight, layer.bias)
         x = x.contiguous(memory_format=torch.channels_last)
-        sizes = zip(x.shape[2:], layer.pad, layer.extent, strict=True)
-        fits = len(x) and all(size + 2 * pad >= extent for size, pad, extent in sizes)
-        if not (fits and can_use_onednn(x, weight)):
+        if not suits_onednn(layer, x, weight):
             return self._finish(layer.convolve(x, weight, bias), residual)
         if residual is not None:
             residual = residual.contiguous(memory_format=torch.channels_last)
@@ -57,13 +74,14 @@ class _Packed:
         if is_small and is_plain and (needs_no_copy or columns < _MOST_COLUMNS):
             return self._as_product(x, weight, bias, residual)
 
+        if rows := winograd.rows_at_a_time(layer, x, winograd.PER_WEIGHT_READ):
+            along_width = partial(
+                _onednn, geometry=((0, layer.pad[1]), (1, 1), (1, 1), layer.group)
+            )
+            y = winograd.convolve(x, weight, bias, layer.pad[0], rows, along_width)
+            return self._finish(y, residual)
         geometry = (layer.pad, layer.stride, layer.dilation, layer.group)
-        packed = torch.ops.mkldnn._reorder_convolution_weight.default(weight, *geometry, x.shape)
-        convolve = torch.ops.mkldnn._convolution_pointwise
-        if residual is None:
-            return convolve.default(x, packed, bias, *geometry, *self._post_op(), "")
-        after = "relu" if self.activation else None
-        return convolve.binary(x, residual, packed, bias, *geometry, "add", None, after, [], "")
+        return _onednn(x, weight, bias, geometry, self._post_op(), residual)
 
     def _post_op(self) -> tuple[str, list[float]]:
         if isinstance(self.activation, ReLU6):
@@ -80,14 +98,12 @@ class _Packed:
     def _as_product(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
     ) -> Tensor:
-        for axis, size, stride in zip((2, 3), self.layer.kernel, self.layer.stride, strict=True):
-            x = x.unfold(axis, size, stride)
-        patches, matrix = x.permute(0, 2, 3, 4, 5, 1), weight.permute(0, 2, 3, 1).flatten(1)
-        if patches.shape[2] > patches.shape[4] * patches.shape[5] and not patches.is_contiguous():
+        windows, matrix = patches(self.layer, x), weight.permute(0, 2, 3, 1).flatten(1)
+        if windows.shape[2] > windows.shape[4] * windows.shape[5] and not windows.is_contiguous():
             # With few channels, a copy is faster along the map's rows than along a kernel's.
-            rows = patches.permute(3, 4, 5, 0, 1, 2).reshape(matrix.shape[1], -1).T
+            rows = windows.permute(3, 4, 5, 0, 1, 2).reshape(matrix.shape[1], -1).T
         else:
-            rows = patches.reshape(-1, matrix.shape[1]).contiguous()
+            rows = windows.reshape(-1, matrix.shape[1]).contiguous()
         if rows.numel() * max(len(matrix), 16) < _LEAST_FOR_ONEDNN:
             y, is_finished = F.linear(rows, matrix.T.contiguous().T, bias), False
         else:
@@ -95,7 +111,7 @@ class _Packed:
             is_finished = residual is None
             post_op = self._post_op() if is_finished else ("none", [])
             y = torch.ops.mkldnn._linear_pointwise.default(rows, packed, bias, *post_op, "")
-        y = y.view(*patches.shape[:3], -1).permute(0, 3, 1, 2)
+        y = y.view(*windows.shape[:3], -1).permute(0, 3, 1, 2)
         return y if is_finished else self._finish(y, residual)
 
 
@@ -118,9 +134,7 @@ def pack_convolutions(graph: Graph) -> Graph:
         folds = isinstance(node.op, Normalised) and not node.op.norm.uses_batch
         normalised = node.op if folds and isinstance(node.op, Normalised) else None
         layer = normalised.convolution if normalised else node.layer
-        if not isinstance(layer, Convolution) or type(layer) not in CONVOLUTIONS:
-            continue
-        if (layer.axis, len(layer.kernel), len(node.tops)) != (1, 2, 1):
+        if not filters_images(layer):
             continue
         chain, residual, activation = [index], [], None
         if _is_plain_sum(next_layer(index)):
