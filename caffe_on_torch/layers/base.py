@@ -90,6 +90,7 @@ class Layer(nn.Module):
         self.stream = stream
         self.training = spec.phase == schema.TRAIN
         self.phase_is_fixed = False
+        self.awaits_weights = False  # a file is about to replace the blobs, so no filler need run
         self.top_count = max(len(spec.top), int(self.is_loss))
         self.params_written = len(spec.param)  # `setup` may add more
         self.place = f"layer {spec.name!r} ({spec.type})"  # for errors
@@ -146,7 +147,7 @@ class Layer(nn.Module):
         """The next blob, in Caffe's order. One that is not `learned` is a buffer to PyTorch."""
         shape, index = check_shape(shape), len(self._made)
         if not self.spec.blobs:
-            values = fill(shape, filler, self.stream)
+            values = fill(shape, None if self.awaits_weights else filler, self.stream)
         else:
             given = self.spec.blobs[index] if index < len(self.spec.blobs) else schema.BlobProto()
             values = np.array(given.double_data or given.data, np.float32)
