@@ -32,7 +32,6 @@ thread = _Thread()
 
 
 @functools.cache
-@functools.cache
 def _survive_forks() -> None:
     """Scripts use multiprocessing after making a net, and OpenMP's threads hang a forked child."""
     if hasattr(os, "register_at_fork"):

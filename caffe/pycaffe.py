@@ -58,9 +58,8 @@ class Net:
                 file.stat()
         builder = NetBuilder(network_file)
         state = builder.state(phase, level or 0, stages or ())
-        net = builder.build_for(state, _state.thread.stream)
-        if weights is not None:
-            net.load_weights(weights, strict=False)
+        paths = [] if weights is None else [weights]
+        net = builder.build_for(state, _state.thread.stream, weights=paths, strict=False)
         if net.training and _state.solver_count() > 1:
             Team(_state.shard()).share_out(net.layers)
         net.to(_state.device())

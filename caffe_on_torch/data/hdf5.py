@@ -5,6 +5,7 @@ rows into parts, and permutes the rows of each part. Most files are a single par
 """
 
 import math
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from caffe_on_torch.data.shards import WHOLE, Shard
 from caffe_on_torch.errors import DataError, did_you_mean
 from caffe_on_torch.files import working_directory_hint
 from caffe_on_torch.limits import check_room
-from caffe_on_torch.proto.hdf5 import open_to_read
+from caffe_on_torch.proto.hdf5_checks import open_checked, reading_hdf5
 from caffe_on_torch.proto.stored import Floats, Shape
 
 Arrays: TypeAlias = list[NDArray[Any]]  # one for each top
@@ -47,7 +48,7 @@ class Part(NamedTuple):
 
 @contextmanager
 def _datasets(path: str, names: list[str], row_shapes: list[Shape] | None) -> Iterator[list[Any]]:
-    with open_to_read(path, "HDF5 data", DataError) as file:
+    with reading_hdf5(path, "HDF5 data", DataError), h5py.File(path, "r", locking=False) as file:
         datasets = [_dataset(path, file, name) for name in names]
         shapes = [dataset.shape for dataset in datasets]
         found = ", ".join(f"{n!r} has shape {list(s)}" for n, s in zip(names, shapes, strict=True))
@@ -76,7 +77,40 @@ def _dataset(path: str, file: Any, name: str) -> Any:
     return dataset
 
 
+def _check(path: str, names: list[str], trail: tuple[tuple[str, str], ...] = ()) -> None:
+    """Look for damage on the way to these datasets, in whichever files hold their rows.
+
+    The rows themselves are then read without Python's help, which would need the GIL.
+    """
+    with reading_hdf5(path, "HDF5 data", DataError), open_checked(path) as file:
+        list(file)
+        for name in names:
+            if (place := (os.path.realpath(path), name)) in trail:
+                raise ValueError(f"the dataset {name!r} takes its rows from itself")
+            for other, inner in _sources(file, name):
+                beside = path if other == "." else os.path.join(os.path.dirname(path), other)
+                if found := next(filter(os.path.exists, (beside, other)), None):
+                    _check(found, [inner], (*trail, place))
+
+
+def _sources(file: Any, name: str) -> set[tuple[str, str]]:
+    """The files and names that an external link or a virtual dataset stands for."""
+    parts = name.split("/")
+    for end in range(1, len(parts) + 1):
+        link = file.get("/".join(parts[:end]), getlink=True) if parts[end - 1] else None
+        if isinstance(link, h5py.ExternalLink):
+            return {(link.filename, "/".join([link.path, *parts[end:]]))}
+    dataset = file.get(name)
+    if not isinstance(dataset, h5py.Dataset):
+        return set()
+    if dataset.is_virtual:
+        return {(source.file_name, source.dset_name) for source in dataset.virtual_sources()}
+    dataset.id.get_storage_size()  # walks the index of its chunks
+    return set()
+
+
 def read_row_shapes(path: str, names: list[str]) -> list[Shape]:
+    _check(path, names)
     with _datasets(path, names, None) as datasets:
         shapes = [check_shape(dataset.shape[1:]) for dataset in datasets]
     check_room(sum(map(math.prod, shapes)))
@@ -148,6 +182,7 @@ class HDF5Batches:
 
     def _layout(self, path: str) -> tuple[range, int]:
         """The first row of each of the file's blocks, and the number of blocks in a part."""
+        _check(path, self.names)
         with _datasets(path, self.names, self.row_shapes) as datasets:
             rows = len(datasets[0])
             row_bytes = _INDEX_BYTES + sum(dataset.nbytes // rows for dataset in datasets)

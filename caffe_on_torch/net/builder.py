@@ -1,7 +1,7 @@
 """NetBuilder: from a definition to a Net."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from caffe_on_torch.blob import Blob
 from caffe_on_torch.errors import DefinitionError, located
@@ -14,6 +14,7 @@ from caffe_on_torch.net.entries import Entry, filter_layers, insert_splits
 from caffe_on_torch.net.graph import Graph
 from caffe_on_torch.net.net import Net
 from caffe_on_torch.net.params import ParamTable
+from caffe_on_torch.net.weights import load, open_files
 from caffe_on_torch.net.wiring import Wiring
 from caffe_on_torch.proto import forks, schema
 from caffe_on_torch.proto.definitions import NetDefinition
@@ -66,9 +67,17 @@ class NetBuilder:
         return param
 
     def build_for(
-        self, state: Message, stream: RandomStream, outputs: Iterable[str] | None = None
+        self,
+        state: Message,
+        stream: RandomStream,
+        outputs: Iterable[str] | None = None,
+        weights: Sequence[StrPath] = (),
+        strict: bool = True,
     ) -> Net:
-        """A net for exactly this NetState, which draws its random numbers from `stream`."""
+        """A net for exactly this NetState, which draws its random numbers from `stream`.
+
+        `weights` are loaded as by `Net.load_weights`, but the fillers that they undo do not run.
+        """
         param, source = self.definition.param, self.definition.source
         entries = filter_layers(self.definition, state)
         if not entries:
@@ -80,25 +89,35 @@ class NetBuilder:
         # Before any layer opens its data, so that a net that cannot run says so first.
         forks.check_types(((entry.spec, entry.place) for entry in entries), LAYERS)
 
-        wiring, params, layers = Wiring(), ParamTable(param.force_backward), []
-        for entry in insert_splits(entries):
-            with located(entry.place):
-                layers.append(self._add_layer(entry, state.phase, stream, wiring))
-                params.add(layers[-1])
-        graph = wiring.finish()
-        if outputs is not None:
-            with located(source):
-                graph = graph.only(wiring.find(_names(outputs)))
-        _log_graph(graph, layers, wiring, param.force_backward)
+        entries = insert_splits(entries)
+        with open_files(weights) as files:
+            # With a seed, later numbers are Caffe's only if every filler draws its own.
+            names = [] if stream.seeded else [entry.spec.name for entry in entries]
+            replaced = {name for file in files for name in file.replaces(names)}
+            wiring, params, layers = Wiring(), ParamTable(param.force_backward), []
+            for entry in entries:
+                with located(entry.place):
+                    layers.append(self._add_layer(entry, state.phase, stream, wiring, replaced))
+                    params.add(layers[-1])
+            graph = wiring.finish()
+            if outputs is not None:
+                with located(source):
+                    graph = graph.only(wiring.find(_names(outputs)))
+            _log_graph(graph, layers, wiring, param.force_backward)
+            if files:
+                load(layers, files, graph if strict else None)
         return Net(param, source, state.phase, graph, layers, params.learnables)
 
-    def _add_layer(self, entry: Entry, phase: int, stream: RandomStream, wiring: Wiring) -> Layer:
+    def _add_layer(
+        self, entry: Entry, phase: int, stream: RandomStream, wiring: Wiring, replaced: set[str]
+    ) -> Layer:
         spec = entry.spec
         log.info(f"Creating Layer {spec.name}")
         has_own_phase = spec.HasField("phase")
         spec.phase = spec.phase if has_own_phase else phase
         layer = layer_class(spec)(spec, stream)
         layer.place, layer.phase_is_fixed = entry.place, has_own_phase
+        layer.awaits_weights = spec.name in replaced
         for field, given, wanted, kind in (
             ("propagate_down", spec.propagate_down, len(spec.bottom), "bottom"),
             ("loss_weight", entry.loss_weights, layer.top_count, "top"),

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,8 +11,10 @@ from caffe_on_torch.errors import located
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.net.builder import NetBuilder
 from caffe_on_torch.net.net import Net
-from caffe_on_torch.proto import inputs, snapshots
+from caffe_on_torch.net.weights import open_files
+from caffe_on_torch.proto import inputs
 from caffe_on_torch.proto.definitions import NetDefinition
+from caffe_on_torch.rng import RandomStream
 
 
 def load(
@@ -43,19 +46,20 @@ def load(
     note = f"with the guess input_shapes={guessed}, as the prototxt gives none"
     with located(note) if guessed else nullcontext():
         builder = NetBuilder(definition.with_input_shapes(guessed | given))
-        net = builder.build(phase, level, stages, outputs=outputs)
-        if weights is not None:
-            net.load_weights(weights, strict=strict)
+        state, paths = builder.state(phase, level, stages), [] if weights is None else [weights]
+        net = builder.build_for(state, RandomStream(), outputs, paths, strict)
     return net.run_with(precision, compile)
 
 
 def read_weights(path: StrPath) -> dict[str, list[Tensor]]:
     """The blobs of each layer that has any, with no prototxt. A repeated name gains a `_`."""
     weights: dict[str, list[Tensor]] = {}
-    for layer in snapshots.read_weights(path):
-        if layer.blobs:
-            name = layer.name
-            while name in weights:
-                name += "_"
-            weights[name] = [torch.from_numpy(b.data.copy()) for b in layer.blobs if b is not None]
+    with open_files([path]) as (file,):
+        for layer in file.layers:
+            if layer.blobs:
+                name = layer.name
+                while name in weights:
+                    name += "_"
+                arrays = (blob.read().data for blob in layer.blobs if blob is not None)
+                weights[name] = [torch.from_numpy(np.require(x, requirements="AW")) for x in arrays]
     return weights

@@ -52,8 +52,8 @@ class Net(GraphModule):
 
     def load_weights(self, *paths: StrPath, strict: bool = True) -> None:
         """Copy weights in by layer name. With `strict`, every layer that runs must get some."""
-        running = {layer for node in self.graph.nodes for layer in node.layers}
-        weights.load(self.layers, paths, required=running if strict else set())
+        with weights.open_files(paths) as files:
+            weights.load(self.layers, files, self.graph if strict else None)
 
     def save(self, path: StrPath, with_diff: bool = False, hdf5: bool = False) -> None:
         """Write a .caffemodel; as HDF5 if asked, or if the name ends in .h5.

@@ -1,8 +1,11 @@
 """Moving weights between layers, files and other nets, by layer name."""
 
 import logging
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,8 +16,10 @@ from caffe_on_torch.errors import WeightsError, located
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.memory import flush_views
+from caffe_on_torch.net.graph import Graph
 from caffe_on_torch.net.params import Learnable
 from caffe_on_torch.proto import snapshots
+from caffe_on_torch.proto.span import open_span
 from caffe_on_torch.proto.stored import Floats, SavedLayer, StoredBlob, StoredLayer
 
 log = logging.getLogger(__name__)
@@ -23,6 +28,26 @@ _MISMATCH_ADVICE = (
     "Use the prototxt that these weights were trained with, or give the layer a new name to "
     "start it from its filler."
 )
+
+
+class WeightFile(NamedTuple):
+    path: StrPath
+    layers: list[StoredLayer]
+
+    def replaces(self, names: Iterable[str]) -> set[str]:
+        """Which of a net's layers are sure to get all their blobs from here, or an error."""
+        counts = Counter(names)
+        return {x.name for x in self.layers if x.blobs and counts[x.name] == 1}
+
+
+@contextmanager
+def open_files(paths: Iterable[StrPath]) -> Iterator[list[WeightFile]]:
+    """Checked files, whose large blobs can be read until the block ends."""
+    with ExitStack() as stack:
+        yield [
+            WeightFile(path, snapshots.read_weights(path, stack.enter_context(open_span(path))))
+            for path in paths
+        ]
 
 
 def copy_into(tensor: Tensor, array: Floats) -> None:
@@ -36,6 +61,15 @@ def copy_into(tensor: Tensor, array: Floats) -> None:
         tensor.detach().copy_(torch.from_numpy(array.copy()))
 
 
+def _copy_blob(tensor: Tensor, blob: StoredBlob) -> None:
+    if blob.unread and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous():
+        flush_views()
+        blob.unread.read_into(tensor.detach().numpy())
+        torch.autograd.graph.increment_version(tensor)
+    else:
+        copy_into(tensor, blob.read().data)
+
+
 def _by_name(layers: Iterable[Layer]) -> dict[str, list[Layer]]:
     """Layers that have blobs. Names may repeat; the nth of a name pairs with the nth."""
     named: dict[str, list[Layer]] = {}
@@ -45,11 +79,15 @@ def _by_name(layers: Iterable[Layer]) -> dict[str, list[Layer]]:
     return named
 
 
-def load(layers: Sequence[Layer], paths: Sequence[StrPath], required: Collection[Layer]) -> None:
-    """Copy the files' weights into `layers`, in order, or raise before changing any."""
+def load(layers: Sequence[Layer], files: list[WeightFile], strict: Graph | None) -> None:
+    """Copy the files' weights into `layers`, in order, or raise before changing any.
+
+    Every layer that runs in the graph `strict` must get some.
+    """
+    required = {layer for node in strict.nodes for layer in node.layers} if strict else set()
     filled: set[int] = set()
-    copies = [copy for path in paths for copy in _match_file(layers, path, filled)]
-    files = ", ".join(map(str, paths))
+    copies = [copy for file in files for copy in _match_file(layers, *file, filled)]
+    paths = ", ".join(str(file.path) for file in files)
     unfilled = [
         layer
         for layer in layers
@@ -57,22 +95,21 @@ def load(layers: Sequence[Layer], paths: Sequence[StrPath], required: Collection
     ]
     if missing := [layer.spec.name for layer in unfilled if layer in required]:
         raise WeightsError(
-            f"{files}: there are no weights for {_listed(missing)}. Use the prototxt that these "
+            f"{paths}: there are no weights for {_listed(missing)}. Use the prototxt that these "
             "weights were trained with; to start those layers from their fillers, fine-tune "
             "with a solver or load with strict=False."
         )
     for target, blob in copies:
-        copy_into(target, blob.data)
+        _copy_blob(target, blob)
     if unfilled:
-        log.info(f"Not in {files}, so not loaded: {', '.join(x.spec.name for x in unfilled)}")
+        log.info(f"Not in {paths}, so not loaded: {', '.join(x.spec.name for x in unfilled)}")
 
 
 def _match_file(
-    layers: Sequence[Layer], path: StrPath, filled: set[int]
+    layers: Sequence[Layer], path: StrPath, stored_layers: list[StoredLayer], filled: set[int]
 ) -> list[tuple[Tensor, StoredBlob]]:
     """Each blob of the file with its target. Adds the ids of the targets' storage to `filled`."""
     waiting, names = _by_name(layers), {layer.spec.name: i for i, layer in enumerate(layers)}
-    stored_layers = snapshots.read_weights(path)
     copies: list[tuple[Tensor, StoredBlob]] = []
     # HDF5 lists layers by name, but the owner of a shared blob must come before its borrowers.
     for stored in sorted(stored_layers, key=lambda stored: names.get(stored.name, -1)):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -11,6 +12,7 @@ from caffe_on_torch.errors import CaffeError, DataError, WeightsError
 from caffe_on_torch.files import StrPath, reading, replacing
 from caffe_on_torch.proto import forks, schema, wire
 from caffe_on_torch.proto.schema import Message
+from caffe_on_torch.proto.span import Span
 from caffe_on_torch.proto.stored import Floats, SavedLayer, SolverState, StoredBlob, StoredLayer
 
 SIZE_LIMIT = 2**31 - 1
@@ -31,16 +33,16 @@ _V0_LAYER = _number("V1LayerParameter", "layer")
 _HISTORY = _number("SolverState", "history")
 
 
-def decode_blob(encoded: memoryview) -> StoredBlob:
-    """A BlobProto, with its values left in `encoded`."""
-    values: dict[int, memoryview] = {}
+def decode_blob(encoded: wire.Encoded) -> StoredBlob:
+    """A BlobProto, with its values left in `encoded`. One that is left in a file has no diff."""
+    values: dict[int, wire.Encoded] = {}
     rest, last_bytes = [], {}
     for field in wire.fields(encoded):
-        last_bytes[field.number] = field.encoded[-1]
+        last_bytes[field.number] = bytes(field.encoded[-1:])[0]
         if field.number in _RAW_TYPE_FIELDS and field.payload is not None:
             values[field.number] = field.payload
         elif field.number not in _VALUES:
-            rest.append(field.encoded)
+            rest.append(bytes(field.encoded))
         elif field.payload is not None and field.number not in values:
             values[field.number] = field.payload
         else:
@@ -53,9 +55,9 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
     legacy = any(header.HasField(name) for name in legacy_dims)
     shape = [getattr(header, name) for name in legacy_dims] if legacy else list(header.shape.dim)
 
-    def array(single: int, double: int, raw: int) -> Floats:
+    def find(single: int, double: int, raw: int) -> tuple[wire.Encoded, np.dtype[Any]]:
         kind = np.dtype("<f8" if double in values else "<f4")
-        payload = values.get(double, values.get(single, b""))
+        payload = values.get(double, values.get(single, memoryview(b"")))
         if not payload and raw in values:
             code = last_bytes.get(_RAW_TYPE_FIELDS[raw], 0)
             if code not in _RAW_TYPES:
@@ -66,11 +68,18 @@ def decode_blob(encoded: memoryview) -> StoredBlob:
         if not valid or len(payload) != math.prod(shape) * kind.itemsize:
             count = len(payload) // kind.itemsize
             raise DecodeError(f"a blob of shape {shape[:33]} holds {count} values")
-        return np.frombuffer(payload, kind).astype(np.float32, copy=False).reshape(shape)
+        return payload, kind
+
+    def array(payload: wire.Encoded, kind: np.dtype[Any]) -> Floats:
+        content = bytes(payload) if isinstance(payload, Span) else payload
+        return np.frombuffer(content, kind).astype(np.float32, copy=False).reshape(shape)
 
     has_diff = _DIFF in values or _DOUBLE_DIFF in values or bool(values.get(_RAW_DIFF))
-    diff = array(_DIFF, _DOUBLE_DIFF, _RAW_DIFF) if has_diff else None
-    return StoredBlob(array(_DATA, _DOUBLE_DATA, _RAW_DATA), diff, legacy)
+    diff = find(_DIFF, _DOUBLE_DIFF, _RAW_DIFF) if has_diff else None
+    data, kind = find(_DATA, _DOUBLE_DATA, _RAW_DATA)
+    if isinstance(data, Span) and kind == np.float32:
+        return StoredBlob.in_file(data, tuple(shape), legacy)
+    return StoredBlob(array(data, kind), diff and array(*diff), legacy)
 
 
 def _encode_blob(blob: StoredBlob) -> list[wire.Chunk]:
@@ -109,10 +118,10 @@ def write_blob(path: StrPath, blob: StoredBlob) -> None:
     _write(path, _encode_blob(blob))
 
 
-def read_weights(path: StrPath) -> list[StoredLayer]:
+def read_weights(path: StrPath, opened: Span | None = None) -> list[StoredLayer]:
     """The name and blobs of every layer. The rest is skipped, since forks reuse its numbers."""
     layers = []
-    with _decoding(path, "Caffe weights", WeightsError) as content:
+    with _decoding(path, "Caffe weights", WeightsError, opened) as content:
         for number, payload, _ in wire.fields(content):
             if number == _LAYER and payload is not None:
                 layers.append(_decode_layer(payload, "LayerParameter"))
@@ -124,9 +133,9 @@ def read_weights(path: StrPath) -> list[StoredLayer]:
     return layers
 
 
-def _decode_layer(encoded: memoryview, message: str) -> StoredLayer:
+def _decode_layer(encoded: wire.Encoded, message: str) -> StoredLayer:
     names = wire.payloads(encoded, _number(message, "name"))
-    name = str(names[-1], "utf-8", "replace") if names else ""
+    name = str(bytes(names[-1]), "utf-8", "replace") if names else ""
     blobs = wire.payloads(encoded, _number(message, "blobs"))
     try:
         return StoredLayer(name, [decode_blob(blob) for blob in blobs])
@@ -149,8 +158,8 @@ def write_weights(path: StrPath, net_name: str, layers: list[SavedLayer]) -> Non
     )
 
 
-def read_solver_state(path: StrPath) -> SolverState:
-    with _decoding(path, "a solver state", WeightsError) as content:
+def read_solver_state(path: StrPath, opened: Span | None = None) -> SolverState:
+    with _decoding(path, "a solver state", WeightsError, opened) as content:
         fields = list(wire.fields(content))
         if any(field.number == _LAYER for field in fields):
             raise WeightsError(
@@ -158,7 +167,7 @@ def read_solver_state(path: StrPath) -> SolverState:
                 ".solverstate, or give this file as the weights to fine-tune from."
             )
         state = schema.SolverState.FromString(
-            b"".join(field.encoded for field in fields if field.number != _HISTORY)
+            b"".join(bytes(field.encoded) for field in fields if field.number != _HISTORY)
         )
         if not state.HasField("iter") or state.iter < 0:
             raise DecodeError("it has no iteration number")
@@ -191,18 +200,19 @@ def write_net(path: StrPath, net: schema.Message) -> None:
 
 
 @contextmanager
-def _decoding(path: StrPath, what: str, error: type[CaffeError]) -> Iterator[memoryview]:
+def _decoding(
+    path: StrPath, what: str, error: type[CaffeError], opened: Span | None = None
+) -> Iterator[wire.Encoded]:
     with reading(path, error) as file:
         if file.stat().st_size > SIZE_LIMIT:
             raise error(f"{path}: not {what}: a binary-proto file cannot be larger than 2 GiB.")
-        content = np.fromfile(file, np.uint8).data.toreadonly()
-    try:
-        yield content
-    except DecodeError as cause:
-        raise error(
-            f"{path}: cannot be read as {what}: {cause}. "
-            "Check that it is the right file, and that it was copied whole."
-        ) from None
+        try:
+            yield np.fromfile(file, np.uint8).data.toreadonly() if opened is None else opened[:]
+        except DecodeError as cause:
+            raise error(
+                f"{path}: cannot be read as {what}: {cause}. "
+                "Check that it is the right file, and that it was copied whole."
+            ) from None
 
 
 def _write(path: StrPath, chunks: list[wire.Chunk]) -> None:

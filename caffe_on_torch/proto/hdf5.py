@@ -11,10 +11,12 @@ from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5f, h5g, h5p, h5s, h5t
+from h5py import h5d, h5f, h5g, h5l, h5o, h5p, h5s, h5t
 
-from caffe_on_torch.errors import CaffeError, WeightsError
-from caffe_on_torch.files import StrPath, reading, replacing
+from caffe_on_torch.errors import WeightsError
+from caffe_on_torch.files import StrPath, replacing
+from caffe_on_torch.proto.hdf5_checks import open_checked, reading_hdf5
+from caffe_on_torch.proto.span import Span
 from caffe_on_torch.proto.stored import SavedLayer, SolverState, StoredBlob, StoredLayer
 
 # No part is empty or a dot, and none after the first is a number, as a blob's name is.
@@ -24,23 +26,29 @@ _PATH = re.compile(r"(?!\.(/|$))[^/\0]+(/(?!(\.|[0-9]+)(/|$))[^/\0]+)*")
 _RENAMED = "numbered_"
 
 
-def read_weights(path: StrPath) -> list[StoredLayer]:
+def read_weights(path: StrPath, opened: Span | None = None) -> list[StoredLayer]:
     layers: list[StoredLayer] = []
+    parents = set()
 
     def visit(name: str, group: Any) -> None:
-        if not isinstance(group, h5py.Group):
-            return
-        blobs = {key: item for key, item in group.items() if isinstance(item, h5py.Dataset)}
-        if not all(re.fullmatch("0|[1-9][0-9]{0,2}", key) for key in blobs):
+        members = _members(group)
+        blobs = {key: item for key, item in members.items() if isinstance(item, h5py.Dataset)}
+        if name and not all(re.fullmatch("0|[1-9][0-9]{0,2}", key) for key in blobs):
             raise ValueError(f"the blobs of layer {name!r} are not numbered but {list(blobs)[:5]}")
-        if blobs or not len(group):
+        if name and (blobs or not members):
             keys = map(str, range(max(map(int, blobs), default=-1) + 1))
-            stored = [_blob(blobs[key]) if key in blobs else None for key in keys]
-            layers.append(StoredLayer(group.attrs.get("name", name), stored))
+            stored = [_blob(blobs[key], opened) if key in blobs else None for key in keys]
+            layers.append(StoredLayer(_text(group.attrs.get("name", name)), stored))
+        if inner := {key: item for key, item in members.items() if isinstance(item, h5py.Group)}:
+            if group in parents:
+                raise ValueError(f"the link {name!r} leads back to a group of layers")
+            parents.add(group)
+        for key, item in inner.items():
+            visit(f"{name}/{key}" if name else key, item)
 
-    with _opened(path, "Caffe weights", "data") as file:
-        for section in filter(file.__contains__, ("data", _RENAMED + "data")):
-            file[section].visititems(visit)
+    with _opened(path, opened, "Caffe weights", "data") as root:
+        for section in filter(root.__contains__, ("data", _RENAMED + "data")):
+            visit("", root[section])
     return layers
 
 
@@ -69,11 +77,12 @@ def write_weights(path: StrPath, layers: list[SavedLayer], with_diff: bool) -> N
             groups.clear()  # closes them
 
 
-def read_solver_state(path: StrPath) -> SolverState:
-    with _opened(path, "a solver state", "history") as file:
-        history = [_blob(file["history"][str(i)]) for i in range(len(file["history"]))]
-        learned_net = file["learned_net"].asstr("utf-8")[()] if "learned_net" in file else None
-        iteration, step = (int(_values(file[name]).item()) for name in ("iter", "current_step"))
+def read_solver_state(path: StrPath, opened: Span | None = None) -> SolverState:
+    with _opened(path, opened, "a solver state", "history") as root:
+        blobs = _members(root["history"])
+        history = [_blob(blobs[str(index)], opened) for index in range(len(blobs))]
+        learned_net = _text(_values(root["learned_net"])) if "learned_net" in root else None
+        iteration, step = (int(_values(root[name]).item()) for name in ("iter", "current_step"))
         if min(iteration, step) < 0:
             raise ValueError(f"its iteration is {iteration} and its step count {step}")
     return SolverState(iteration, learned_net, history, step)
@@ -93,7 +102,35 @@ def write_solver_state(path: StrPath, state: SolverState) -> None:
             _write(history, str(index), blob.data)
 
 
-def _blob(dataset: Any) -> StoredBlob:
+def _members(group: Any) -> dict[str, Any]:
+    """What a group holds, in the order of the names. All of it is in this file."""
+    names: list[bytes] = []
+    group.id.links.iterate(names.append)
+    access = h5p.create(h5p.LINK_ACCESS)
+    access.set_nlinks(1)  # so that a soft link cannot pass through an external one
+    members = {}
+    for name in sorted(names):
+        key = name.decode(errors="replace")
+        if b"/" in name or group.id.links.get_info(name).type not in (h5l.TYPE_HARD, h5l.TYPE_SOFT):
+            raise ValueError(f"{key!r} is a link to another file or group. Copy its values in")
+        item = h5o.open(group.id, name, lapl=access)
+        if isinstance(item, h5d.DatasetID):
+            storage = item.get_create_plist()
+            if storage.get_external_count() or storage.get_layout() == h5d.VIRTUAL:
+                raise ValueError(f"the values of {key!r} in {group.name} are in another file")
+            members[key] = h5py.Dataset(item, readonly=True)
+        elif isinstance(item, h5g.GroupID):
+            members[key] = h5py.Group(item)
+    return members
+
+
+def _blob(dataset: Any, opened: Span | None) -> StoredBlob:
+    if opened is not None and dataset.id.get_type() == h5t.IEEE_F32LE:
+        # Chunks have no offset.
+        start, size = dataset.id.get_offset(), dataset.nbytes
+        span = opened[start : start + size] if start else None
+        if isinstance(span, Span) and len(span) == size == dataset.id.get_storage_size():
+            return StoredBlob.in_file(span, dataset.shape)
     return StoredBlob(np.asarray(_values(dataset), np.float32))
 
 
@@ -105,27 +142,22 @@ def _values(dataset: Any) -> Any:
     return dataset[()]
 
 
-@contextmanager
-def open_to_read(path: StrPath, what: str, error: type[CaffeError]) -> Iterator[Any]:
-    """An HDF5 file. Damage in it, which h5py reports in many ways, becomes `error`."""
-    damage = (AttributeError, KeyError, OverflowError, RuntimeError, TypeError, ValueError)
-    with reading(path, error):
-        try:
-            with h5py.File(path, "r", locking=False) as file:
-                yield file
-        except damage as cause:
-            raise error(f"{path}: cannot be read as {what}: {cause}") from None
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else bytes.decode(value)
 
 
 @contextmanager
-def _opened(path: StrPath, what: str, group: str) -> Iterator[Any]:
-    with open_to_read(path, what, WeightsError) as file:
-        if not isinstance(file.get(group), h5py.Group):
+def _opened(path: StrPath, opened: Span | None, what: str, group: str) -> Iterator[dict[str, Any]]:
+    """The members of the file's root."""
+    source = path if opened is None else opened.file.fileno()
+    with reading_hdf5(path, what, WeightsError), open_checked(source) as file:
+        root = _members(file["/"])
+        if not isinstance(root.get(group), h5py.Group):
             raise WeightsError(
                 f"{path}: not {what}: this HDF5 file has no group /{group}, but "
-                f"{', '.join(list(file)[:5]) or 'nothing'}. Check that it is the right file."
+                f"{', '.join(list(root)[:5]) or 'nothing'}. Check that it is the right file."
             )
-        yield file
+        yield root
 
 
 @contextmanager

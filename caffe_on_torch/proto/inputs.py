@@ -6,6 +6,7 @@ from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.proto import schema, snapshots
 from caffe_on_torch.proto.schema import Message
+from caffe_on_torch.proto.span import open_span
 from caffe_on_torch.proto.stored import Shape
 
 # Enough to make the layers; a net takes any size when it is called.
@@ -29,8 +30,10 @@ def without_shapes(net: Message) -> list[str]:
 
 def guess_shape(net: Message, name: str, path: StrPath | None) -> Shape:
     """The assumed shape, with the channels that the first weights applied to an input need."""
-    stored = [] if path is None else snapshots.read_weights(path)
-    weights = {layer.name: layer.blobs[0] for layer in stored if layer.blobs}
+    if path is None:
+        return ASSUMED
+    with open_span(path) as file:
+        weights = {x.name: x.blobs[0] for x in snapshots.read_weights(path, file) if x.blobs}
     reached = {name}
     for layer in net.layer:
         if reached.intersection(layer.bottom):

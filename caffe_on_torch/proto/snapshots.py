@@ -6,6 +6,7 @@ from typing import Any
 from caffe_on_torch.errors import WeightsError
 from caffe_on_torch.files import StrPath, reading
 from caffe_on_torch.proto import binary
+from caffe_on_torch.proto.span import Span
 from caffe_on_torch.proto.stored import SavedLayer, SolverState, StoredLayer
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -17,19 +18,22 @@ _IMPOSTORS = {
 }
 
 
-def read_weights(path: StrPath) -> list[StoredLayer]:
-    """Every layer of a weight file, in the file's order."""
+def read_weights(path: StrPath, opened: Span | None = None) -> list[StoredLayer]:
+    """Every layer of a weight file, in the file's order.
+
+    Given the file `opened`, this checks it, but leaves large blobs `unread` in it.
+    """
     start = _start(path)
     if start.startswith(b"\x08"):  # field 1 as a number: SolverState.iter
         raise WeightsError(
             f"{path}: this file holds a solver state, not weights. Use the .caffemodel that "
             "was saved with it, or resume training from it as a snapshot."
         )
-    return (_hdf5() if start.startswith(_HDF5_SIGNATURE) else binary).read_weights(path)
+    return _format(start).read_weights(path, opened)
 
 
-def read_solver_state(path: StrPath) -> SolverState:
-    return (_hdf5() if _start(path).startswith(_HDF5_SIGNATURE) else binary).read_solver_state(path)
+def read_solver_state(path: StrPath, opened: Span | None = None) -> SolverState:
+    return _format(_start(path)).read_solver_state(path, opened)
 
 
 def write_weights(
@@ -43,6 +47,10 @@ def write_weights(
 
 def write_solver_state(path: StrPath, state: SolverState) -> None:
     (_hdf5() if _names_hdf5(path) else binary).write_solver_state(path, state)
+
+
+def _format(start: bytes) -> Any:
+    return _hdf5() if start.startswith(_HDF5_SIGNATURE) else binary
 
 
 def _names_hdf5(path: StrPath) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe_on_torch.proto.schema import Message
+from caffe_on_torch.proto.span import Span
 
 Shape: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = NDArray[np.float32]
@@ -19,6 +20,20 @@ class StoredBlob:
     data: Floats
     diff: Floats | None = None
     legacy: bool = False  # shaped by num, channels, height and width
+    # Where the values are, if a file that is still open has them. `data` then has only the shape.
+    unread: Span | None = None
+
+    @classmethod
+    def in_file(cls, span: Span, shape: Shape, legacy: bool = False) -> "StoredBlob":
+        return cls(np.broadcast_to(np.float32(np.nan), shape), None, legacy, span)
+
+    def read(self) -> "StoredBlob":
+        """The blob with its values in memory."""
+        if self.unread is None:
+            return self
+        data = np.empty(self.data.shape, "<f4")
+        self.unread.read_into(data)
+        return StoredBlob(data, None, self.legacy)
 
     def fits(self, shape: Shape) -> bool:
         """Caffe's rule: equal shapes, but old files pad theirs to four axes on the left."""

@@ -8,7 +8,10 @@ from typing import NamedTuple, TypeAlias
 
 from google.protobuf.message import DecodeError
 
+from caffe_on_torch.proto.span import Span
+
 Chunk: TypeAlias = bytes | memoryview
+Encoded: TypeAlias = memoryview | Span
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -16,11 +19,11 @@ _FIXED_SIZES = {1: 8, 5: 4}
 
 class Field(NamedTuple):
     number: int
-    payload: memoryview | None  # None unless the field is length-delimited
-    encoded: memoryview  # the whole field, with its tag
+    payload: Encoded | None  # None unless the field is length-delimited
+    encoded: Encoded  # the whole field, with its tag
 
 
-def fields(message: memoryview) -> Iterator[Field]:
+def fields(message: Encoded) -> Iterator[Field]:
     """The fields of an encoded message, as views into it."""
     position = 0
     while position < len(message):
@@ -42,7 +45,7 @@ def fields(message: memoryview) -> Iterator[Field]:
         yield Field(number, payload, message[start:position])
 
 
-def payloads(message: memoryview, number: int) -> list[memoryview]:
+def payloads(message: Encoded, number: int) -> list[Encoded]:
     """The contents of each length-delimited field with this number."""
     return [f.payload for f in fields(message) if f.number == number and f.payload is not None]
 
@@ -64,9 +67,9 @@ def splice(message: bytes, number: int, items: list[list[Chunk]]) -> list[Chunk]
     return [message[:cut], *added, message[cut:]]
 
 
-def _read_varint(data: memoryview, position: int) -> tuple[int, int]:
+def _read_varint(data: Encoded, position: int) -> tuple[int, int]:
     value = 0
-    for index, byte in enumerate(data[position : position + 10]):
+    for index, byte in enumerate(bytes(data[position : position + 10])):
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return value, position + index + 1

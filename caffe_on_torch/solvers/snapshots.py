@@ -16,6 +16,7 @@ from caffe_on_torch.net import Net
 from caffe_on_torch.net.weights import copy_into
 from caffe_on_torch.proto import binary, schema, snapshots
 from caffe_on_torch.proto.schema import Message
+from caffe_on_torch.proto.span import open_span
 from caffe_on_torch.proto.stored import SolverState, StoredBlob
 from caffe_on_torch.solvers import side_file
 from caffe_on_torch.solvers.divergence import check_weights
@@ -59,8 +60,12 @@ def latest(prefix: str) -> str | None:
         newest_first = sorted(paths, key=lambda p: (paths[p], os.lstat(p).st_mtime), reverse=True)
     for path in newest_first:
         try:
-            if weights := _weights_of(path, snapshots.read_solver_state(path)):
-                snapshots.read_weights(weights)
+            # Opened files are checked, but their values are left for `restore` to read.
+            with open_span(path) as file:
+                weights = _weights_of(path, snapshots.read_solver_state(path, file))
+            if weights:
+                with open_span(weights) as file:
+                    snapshots.read_weights(weights, file)
             return path
         except WeightsError as error:
             log.warning(f"Skipping the snapshot {path}, which is not whole: {error}")

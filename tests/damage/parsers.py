@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 from caffe_on_torch.cli import flags
 
-from caffe_on_torch import CaffeError, Solver
+from caffe_on_torch import CaffeError, Solver, read_weights
 from caffe_on_torch.data import classics
 from caffe_on_torch.data.datum import decode_datum, encode_datum
 from caffe_on_torch.data.hdf5 import HDF5Batches, Position, read_row_shapes
@@ -67,6 +67,8 @@ def _snapshot(**fields):
 def _read_snapshot():
     with suppress(CaffeError):
         snapshots.read_solver_state(INPUT)
+    with suppress(CaffeError):
+        read_weights(INPUT)  # which leaves large blobs in the file at first
     snapshots.read_weights(INPUT)
 
 
@@ -84,7 +86,12 @@ def wire():
 
 
 def hdf5_snapshot():
-    return _snapshot(snapshot_format="HDF5"), _read_snapshot
+    with h5py.File("other.h5", "w") as file:
+        file.create_dataset("data/a/0", data=np.arange(70.0), chunks=(1,))
+        file.create_dataset("data/a/1", data=np.arange(9), compression="gzip", shuffle=True)
+        file["data/a"].attrs["name"] = "b"
+        file["data/c/0"] = h5py.SoftLink("/data/a/1")
+    return [*_snapshot(snapshot_format="HDF5"), Path("other.h5").read_bytes()], _read_snapshot
 
 
 def run_state():
@@ -122,7 +129,15 @@ def hdf5_data():
     with h5py.File("rows.h5", "w") as file:
         file["y"] = np.arange(5.0)
         file.create_dataset("x", data=images(5, (2, 3)), compression="gzip")
-    return [Path("rows.h5").read_bytes()], parse
+    with h5py.File("chunks.h5", "w") as file:
+        file.create_dataset("x", data=np.ones((70, 2), "f4"), chunks=(1, 2), maxshape=(None, 2))
+        file["y"] = np.arange(70)
+    with h5py.File("links.h5", "w") as file:
+        file["y"] = h5py.ExternalLink("rows.h5", "y")
+        layout = h5py.VirtualLayout((5, 2, 3), "u1")
+        layout[:] = h5py.VirtualSource("rows.h5", "x", layout.shape)
+        file.create_virtual_dataset("x", layout)
+    return [Path(f"{name}.h5").read_bytes() for name in ("rows", "chunks", "links")], parse
 
 
 def datum():
@@ -185,9 +200,27 @@ _PIECES = [
 ]
 
 
+def _rewired(content, random):
+    """An HDF5 file with a few words changed. Most edits that move bytes stop at its header."""
+    words = np.frombuffer(content, "<u8", len(content) // 8).copy()
+    used = np.flatnonzero(words)
+    for _ in range(random.choice([1, 1, 2, 4])):
+        at = random.choice(used)
+        match random.randrange(4):
+            case 0:
+                words[at] = random.choice([0, 1, 2**64 - 16, *words[max(at - 8, 0) : at + 8]])
+            case 1:
+                words[at] = 8 * random.choice(used[max(used.searchsorted(at) - 8, 0) :][:16])
+            case _:
+                words.view(np.uint8)[8 * at + random.randrange(8)] ^= 1 << random.randrange(8)
+    return words.tobytes() + content[words.nbytes :]
+
+
 def damaged(samples, random):
     """One of the samples after a few random edits."""
     content = random.choice(samples)
+    if content.startswith(b"\x89HDF") and random.randrange(4):
+        return _rewired(content, random)
     for _ in range(random.choice([1, 1, 1, 2, 3, 8])):
         start = random.randint(0, len(content))
         end = start + random.choice([0, 1, 1, 2, 4, 8, 40])

@@ -1,0 +1,134 @@
+"""Opening an HDF5 file so that damage in it is an error.
+
+HDF5's older structures, which Caffe and h5py write, have no checksums, and the library follows the
+lists in them without looking for a loop. So it reads through a Python object, which sees each such
+structure first. The layouts are those of the HDF5 File Format Specification.
+"""
+
+import io
+import math
+import os
+import re
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import h5py
+
+from caffe_on_torch.errors import CaffeError
+from caffe_on_torch.files import StrPath, reading
+
+_END_OF_LIST = 1
+_CHUNKS_IN_A_NODE = 64
+# Where a virtual dataset's rows come from: a version, a count, flags, a name, ... and a checksum.
+_SOURCES = re.compile(rb"(?s)[\0\1].{3}\0{5}.?[ -\xff]+\0.{24}")
+
+
+@contextmanager
+def reading_hdf5(path: StrPath, what: str, error: type[CaffeError]) -> Iterator[None]:
+    """Turn damage, which h5py reports in many ways, into `error`."""
+    damage = (AttributeError, KeyError, OverflowError, RuntimeError, TypeError, ValueError)
+    with reading(path, error):
+        try:
+            yield
+        except damage as cause:
+            raise error(f"{path}: cannot be read as {what}: {cause}") from None
+
+
+@contextmanager
+def open_checked(source: StrPath | int) -> Iterator[Any]:
+    """An h5py.File, from a path or a descriptor. Its links to other files do not work."""
+    raw = io.FileIO(source, closefd=not isinstance(source, int))
+    with _CheckingReader(raw) as reader, h5py.File(reader, "r") as file:
+        yield file
+
+
+class _CheckingReader(io.BufferedReader):
+    def __init__(self, raw: io.FileIO) -> None:
+        super().__init__(raw)
+        self._size = os.fstat(raw.fileno()).st_size
+        self._base: int | None = None  # where addresses count from
+        self._address = self._length = 8  # the bytes in each
+        self._parents: dict[int, int] = {}
+
+    def readinto(self, buffer: Any) -> int:
+        start = self.tell()
+        count = super().readinto(buffer)
+        head = bytes(memoryview(buffer)[:8])
+        if self._base is None:
+            if head == b"\x89HDF\r\n\x1a\n":
+                self._base = start
+                sizes = 13 if self._number(8, 1) < 2 else 9
+                self._address, self._length = self._bytes(sizes, 2)
+        elif head.startswith(b"HEAP\0"):
+            self._check_local_heap(start - self._base)
+        elif head.startswith(b"GCOL\1"):
+            self._check_global_heap(start - self._base)
+        elif head[:5] in (b"TREE\0", b"TREE\1") and any(head[5:6]):
+            self._check_tree_node(start - self._base, count)
+        self.seek(start + count)
+        return count
+
+    def _bytes(self, address: int, size: int) -> bytes:
+        self.seek(min((self._base or 0) + address, self._size))
+        return self.read(size)
+
+    def _number(self, address: int, size: int) -> int:
+        return int.from_bytes(self._bytes(address, size), "little")
+
+    def _check_local_heap(self, at: int) -> None:
+        """It holds a group's names, and a linked list of its free blocks."""
+        size, free = (self._number(at + 8 + i * self._length, self._length) for i in (0, 1))
+        data, seen = self._number(at + 8 + 2 * self._length, self._address), set()
+        while free != _END_OF_LIST and free < size:
+            if free in seen:
+                raise ValueError(f"the heap at byte {at} is damaged: its free list is a loop")
+            seen.add(free)
+            free = self._number(data + free, self._length)
+
+    def _check_global_heap(self, at: int) -> None:
+        """It holds strings, each after its size. Number 0 is free space, its header included."""
+        header = math.ceil((8 + self._length) / 8) * 8
+        place, end = at + header, at + self._number(at + 8, self._length)
+        while place + header <= end:
+            number, size = self._number(place, 2), self._number(place + 8, self._length)
+            step = header + math.ceil(size / 8) * 8 if number else size
+            if not 0 < step <= end - place:
+                raise ValueError(f"the heap at byte {at} is damaged: an item has size {size}")
+            item = self._bytes(place + header, min(size, self._size)) if number else b""
+            # The library compares this checksum only after it has trusted the rest.
+            if _SOURCES.match(item) and _checksum(item[:-4]) != item[-4:]:
+                raise ValueError(f"the heap at byte {at} is damaged: a checksum is wrong")
+            place += step
+
+    def _check_tree_node(self, at: int, size: int) -> None:
+        """A node of the index of a group or of chunks. Keys alternate with children's addresses."""
+        is_of_chunks, level = self._bytes(at + 4, 2)
+        header, key = 8 + 2 * self._address, self._length
+        if is_of_chunks:
+            key = (size - header - _CHUNKS_IN_A_NODE * self._address) // (_CHUNKS_IN_A_NODE + 1)
+        for index in range(self._number(at + 6, 2)):
+            place = at + header + key + index * (key + self._address)
+            child = self._number(place, self._address)
+            head = self._bytes(child, 6)
+            if head[:-2] == b"TREE" and (
+                head[-1] >= level or self._parents.setdefault(child, place) != place
+            ):
+                raise ValueError(f"the index at byte {at} is damaged: it is not a tree")
+
+
+def _checksum(content: bytes) -> bytes:
+    """Jenkins's lookup3."""
+
+    def rotated(word: int, bits: int) -> int:
+        return (word % 2**32 << bits) | (word % 2**32 >> 32 - bits)
+
+    a = b = c = 0xDEADBEEF + len(content)
+    for index, words in enumerate(struct.iter_unpack("<3I", content + bytes(-len(content) % 12))):
+        for bits in (4, 6, 8, 16, 19, 4) if index else ():
+            a, b, c = b, c + b, (a - c) ^ rotated(c, bits)
+        a, b, c = ((x + word) % 2**32 for x, word in zip((a, b, c), words, strict=True))
+    for bits in (14, 11, 25, 16, 4, 14, 24):
+        a, b, c = b, (c ^ b) - rotated(b, bits), a
+    return struct.pack("<I", b % 2**32)
