@@ -21,8 +21,9 @@ from caffe_on_torch.files import StrPath, reading
 
 _END_OF_LIST = 1
 _CHUNKS_IN_A_NODE = 64
-# Where a virtual dataset's rows come from: a version, a count, flags, a name, ... and a checksum.
-_SOURCES = re.compile(rb"(?s)[\0\1].{3}\0{5}.?[ -\xff]+\0.{24}")
+# The list of a virtual dataset's sources, by either of two marks, since damage may spoil one: its
+# version and count, or a name before a selection.
+_SOURCES = re.compile(rb"(?s)^[\0\1](?!\0{3}).{3}\0{5}.{32}|[ -\xff]\0[\2\3]\0{3}[\1-\3]\0{3}.{12}")
 
 
 @contextmanager
@@ -98,7 +99,7 @@ class _CheckingReader(io.BufferedReader):
                 raise ValueError(f"the heap at byte {at} is damaged: an item has size {size}")
             item = self._bytes(place + header, min(size, self._size)) if number else b""
             # The library compares this checksum only after it has trusted the rest.
-            if _SOURCES.match(item) and _checksum(item[:-4]) != item[-4:]:
+            if _SOURCES.search(item) and _checksum(item[:-4]) != item[-4:]:
                 raise ValueError(f"the heap at byte {at} is damaged: a checksum is wrong")
             place += step
 
