@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import tempfile
 import time
 from functools import partial
 
@@ -13,6 +14,7 @@ sys.dont_write_bytecode = True
 
 SIDE, JOB, FILE = sys.argv[1:]
 DEPLOY, SAVED = "deploy.prototxt", "saved_" + FILE
+BLOCK = b"0" * 2**22
 
 
 def load():
@@ -40,11 +42,19 @@ def library_save():
     return partial(library_load()().save, SAVED)
 
 
+def warm_memory():
+    """Some virtual machines hand free memory back, and then its first use swamps all else."""
+    with tempfile.TemporaryFile(dir=".") as file:
+        for _ in range(256):
+            file.write(BLOCK)
+
+
 def main():
     from timer import peak_mb
 
     before = peak_mb()
     run = globals()[JOB]()
+    warm_memory()
     start = time.perf_counter()
     _kept = run()
     print(1000 * (time.perf_counter() - start), peak_mb() - before)

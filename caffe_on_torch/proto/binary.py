@@ -223,4 +223,6 @@ def _write(path: StrPath, chunks: list[wire.Chunk]) -> None:
             "a name that ends in .h5, or `snapshot_format: HDF5` in the solver."
         )
     with replacing(path, WeightsError) as scratch, scratch.open("wb") as file:
-        file.writelines(chunks)
+        # Longer writes take huge pages of cache, which some virtual machines are slow to supply.
+        for chunk in chunks:
+            file.writelines(chunk[at : at + 2**20] for at in range(0, len(chunk), 2**20))

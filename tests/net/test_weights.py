@@ -1,11 +1,19 @@
 import logging
 import os
+import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
-from caffe_on_torch import load, read_weights
+from caffe_on_torch import NetBuilder, load, read_weights
+from caffe_on_torch.net.weights import load as load_files
+from caffe_on_torch.net.weights import open_files
+from caffe_on_torch.proto.snapshots import write_solver_state
+from caffe_on_torch.proto.stored import SolverState, StoredBlob
+from caffe_on_torch.rng import RandomStream
+from caffe_on_torch.solvers.snapshots import latest
 from tests.compare import assert_close
 from tests.helpers import build, conv, layer, linear, refused
 from tests.parity import input_layer, seed_weights, weights_of
@@ -134,3 +142,99 @@ def test_saving_keeps_a_files_permissions_and_writes_through_a_pipe(saved):
     os.close(writer)
     with open(reader, "rb") as pipe:
         assert pipe.read() == Path("weights").read_bytes()
+
+
+LARGE = input_layer({"x": (1, 8, 12, 12)}) + conv("x", "c", 256) + linear("c", "fc", 40)
+FORMATS = pytest.mark.parametrize("name", ["large.caffemodel", "large.h5"])
+
+
+@pytest.fixture
+def large(name):
+    """Two of its blobs are large enough to be left in the file until they are needed."""
+    net = build(LARGE, seed=1)
+    net.save(name)
+    return net
+
+
+def peak_bytes(run):
+    tracemalloc.start()
+    try:
+        run()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@FORMATS
+@pytest.mark.parametrize("kind", [torch.float32, torch.float64])
+def test_large_blobs_load_into_any_layout_and_outlive_their_file(name, large, kind, device):
+    net = build(LARGE).to(device, kind, memory_format=torch.channels_last)
+    net.load_weights(name)
+    loaded, read = load_into(LARGE, name), read_weights(name)
+    Path(name).write_bytes(b"")
+    assert_close([weights_of(net), weights_of(loaded)], [weights_of(large)] * 2, 0)
+    assert_close(read, {"c": large.c.blobs, "fc": large.fc.blobs}, 0)
+
+
+@FORMATS
+def test_loading_and_saving_hold_no_second_copy(name, large):
+    size = Path(name).stat().st_size
+    assert peak_bytes(lambda: large.load_weights(name)) < size / 10
+    assert peak_bytes(lambda: large.save(name)) < size / 10
+    assert size * 0.9 < peak_bytes(lambda: load_into(LARGE, name)) < size * 1.2
+    assert size * 0.9 < peak_bytes(lambda: read_weights(name)) < size * 1.2
+
+
+@FORMATS
+def test_a_file_that_is_cut_while_it_is_read_is_an_error(name, large):
+    with open_files([name]) as files, refused(name, "cut short while it was being read"):
+        os.truncate(name, 2**20)
+        load_files(large.layers, files, None)
+
+
+@FORMATS
+def test_a_file_that_is_replaced_while_it_is_read_gives_the_first_weights(name, large):
+    net = build(LARGE)
+    with open_files([name]) as files:
+        net.save(name)
+        load_files(net.layers, files, None)
+    assert_close(weights_of(net), weights_of(large), 0)
+
+
+@FORMATS
+def test_finding_the_latest_snapshot_reads_no_large_blob(name, large):
+    history = [StoredBlob(np.ones(2**20, np.float32))]
+    path = "large_iter_5.solverstate" + ".h5" * name.endswith(".h5")
+    write_solver_state(path, SolverState(5, name, history, 0))
+    assert latest("large") == path
+    assert peak_bytes(lambda: latest("large")) < 2**19
+    os.truncate(name, 2**20)
+    assert latest("large") is None
+
+
+def test_only_layers_that_the_file_lacks_run_their_fillers(saved, monkeypatch):
+    counts, words = [], RandomStream.words
+    monkeypatch.setattr(RandomStream, "words", lambda s, n: counts.append(n) or words(s, n))
+    net = load_into(PROTOTXT + linear("fc", "new", 5), strict=False)
+    assert counts == [15, 5]
+    assert net.new.weight.all()
+    assert_close(weights_of(net)[:-1], weights_of(saved), 0)
+
+
+def test_a_twin_that_the_file_lacks_keeps_its_filler(saved):
+    net = load_into(PROTOTXT + linear("fc", "new", name="fc"), strict=False)
+    assert net.layers[-1].weight.all()
+
+
+def test_loading_moves_no_seeded_number(saved, caffe):
+    prototxt = PROTOTXT + linear("fc", "new")
+    builder = NetBuilder.from_text(prototxt)
+    net = builder.build_for(builder.state(), RandomStream(4), weights=["weights"], strict=False)
+    assert_close(net.new.blobs, caffe("nets.filled", prototxt=prototxt, seed=4)[-1], 0)
+
+
+@FORMATS
+def test_a_layers_own_error_is_not_blamed_on_the_file(name, large, monkeypatch):
+    monkeypatch.setattr(type(large.fc), "setup", lambda *_: Path("absent").read_bytes())
+    with pytest.raises(FileNotFoundError):
+        load_into(LARGE, name)
