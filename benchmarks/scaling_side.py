@@ -5,6 +5,7 @@ import json
 import mmap
 import sys
 import time
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -94,4 +95,7 @@ def steps(side, count):
 
 
 if __name__ == "__main__":
+    # Or else a collection among torch's many objects falls in some figures and not in others.
+    import_module("caffe.pycaffe")
+    gc.freeze()
     print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -87,11 +87,14 @@ class Net:
         self.top_names = OrderedDict((x, runner.top_names(i)) for i, x in enumerate(names))
         self.bottom_names = OrderedDict((x, runner.bottom_names(i)) for i, x in enumerate(names))
         self._blob_names, self._blobs = list(self.blobs), list(self.blobs.values())
+        self._blob_places = {name: index for index, name in enumerate(self.blobs)}
+        # The first layer of each name.
+        self._layer_places = {name: index for index, name in reversed([*enumerate(names)])}
         self._blob_loss_weights = list(self.blob_loss_weights.values())
         self._inputs, self._outputs = self._blob_ids(self.inputs), self._blob_ids(self.outputs)
 
     def _blob_ids(self, names: Iterable[str]) -> list[int]:
-        return list(map(self._blob_names.index, names))
+        return [self._blob_places[name] for name in names]
 
     def _top_ids(self, index: int) -> list[int]:
         return self._blob_ids(self._runner.top_names(index))
@@ -118,9 +121,9 @@ class Net:
     def _index(self, name: str | None, default: int) -> int:
         if name is None:
             return default
-        if name not in self._layer_names:
+        if name not in self._layer_places:
             raise InputError(f"there is no layer {name!r}.{did_you_mean(name, self._layer_names)}")
-        return self._layer_names.index(name)
+        return self._layer_places[name]
 
     def _fill(self, kind: str, given: Mapping[str, Array], names: Collection[str]) -> None:
         """Copy arrays into the data or the diffs of these blobs."""

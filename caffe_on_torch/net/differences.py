@@ -14,7 +14,7 @@ class Differences:
     def __init__(
         self,
         graph: Graph,
-        overwriters: Mapping[int, list[Layer]],
+        overwriters: Mapping[int, Layer],
         plan: Mapping[int, tuple[bool, ...]] | None,
     ) -> None:
         """`plan` is from `plan_backward`, or None for a net whose gradients do not matter."""
@@ -26,6 +26,13 @@ class Differences:
         }
         self._producers = {top: layer for layer, node in self._nodes.items() for top in node.tops}
         self._read = {value for node in self._nodes.values() for value in node.bottoms}
+        # For each value, the first in-place layer that loses its sign. Later values come first.
+        self._sign_losers: dict[int, Layer] = {}
+        for value, writer in reversed([*overwriters.items()]):
+            if not self._keeps_sign(writer, value):
+                self._sign_losers[value] = writer
+            elif later := self._sign_losers.get(self._nodes[writer].tops[0]):
+                self._sign_losers[value] = later
         # For each in-place layer, the other blobs that show its result to someone.
         self._exposed: dict[Layer, str] = {}
         seen = self._read | graph.results
@@ -48,12 +55,11 @@ class Differences:
             yield from ((layer, sentence) for sentence in found)
 
     def _overwritten(self, layer: Layer, node: Node) -> Iterator[str]:
-        buffers = layer.caffe_buffers
-        writers = {v: self._overwriters.get(v, []) for v in (*node.bottoms, *node.tops)}
-        if not buffers.works_in_place and any(layer in writers[v] for v in node.bottoms):
+        buffers, writers = layer.caffe_buffers, self._overwriters
+        if not buffers.works_in_place and layer in map(writers.get, node.bottoms):
             yield "in place, Caffe overwrites the bottom while it reads it. Here it stays intact."
             return
-        if buffers.shares_diff and not node.bottoms and writers[node.tops[0]]:
+        if buffers.shares_diff and not node.bottoms and node.tops[0] in writers:
             yield "Caffe lets an in-place layer overwrite this blob. Here it stays intact."
         if layer not in self._plan:
             return
@@ -64,14 +70,13 @@ class Differences:
             values = node.tops if what == "top" else node.bottoms
             if what == "bottom" and buffers.copies_bottom and layer.in_place:
                 values = values[1:]
-            for value in values:
-                for writer in writers[value]:
-                    if what != "sign of bottom" or not self._keeps_sign(writer, value):
-                        yield (
-                            f"Caffe's gradient is wrong, because an in-place {writer.spec.type} "
-                            f"overwrites a value that it needs. {_TRUE_GRADIENT}"
-                        )
-                        return
+            culprits = self._sign_losers if what == "sign of bottom" else writers
+            if writer := next(filter(None, map(culprits.get, values)), None):
+                yield (
+                    f"Caffe's gradient is wrong, because an in-place {writer.spec.type} "
+                    f"overwrites a value that it needs. {_TRUE_GRADIENT}"
+                )
+                return
 
     def _keeps_sign(self, writer: Layer, value: int) -> bool:
         """A sign may go where the gradient is 0 anyway, but not if another branch has one."""

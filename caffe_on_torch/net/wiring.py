@@ -23,11 +23,11 @@ class Wiring:
         self.nodes: list[Node] = []
         self.inputs: dict[str, int] = {}
         self.loss_weights: dict[int, float] = {}
-        # For each value that Caffe loses to an in-place layer: those layers.
-        self.overwriters: dict[int, list[Layer]] = {}
+        # For each value that Caffe loses to an in-place layer: the first such layer.
+        self.overwriters: dict[int, Layer] = {}
         self._latest: dict[str, int] = {}
         self._unread: set[str] = set()
-        self._memory: dict[int, list[int]] = {}  # for each value, all that share its buffer
+        self._memory: dict[int, list[int]] = {}  # for each value, those that its buffer now holds
 
     def shapes(self, names: list[str]) -> list[Shape]:
         return [self.values[self._latest[name]].shape for name in names]
@@ -72,8 +72,10 @@ class Wiring:
 
     def _overwrite(self, layer: Layer, written: int) -> None:
         """Caffe's aliases see an in-place write, and trained weights depend on that."""
-        for value in [v for v in self._memory[written] if v != written]:
-            self.overwriters.setdefault(value, []).append(layer)
+        lost = [value for value in self._memory[written] if value != written]
+        self._memory[written][:] = [written]
+        for value in lost:
+            self.overwriters[value] = layer
             name, shape = self.values[value].name, self.values[value].shape
             if self._latest[name] == value:
                 self.nodes.append(

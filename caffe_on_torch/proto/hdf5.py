@@ -3,6 +3,7 @@
 Writing goes through h5py's low-level API, in Caffe's order, to get Caffe's bytes.
 """
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -125,12 +126,14 @@ def _members(group: Any) -> dict[str, Any]:
 
 
 def _blob(dataset: Any, opened: Span | None) -> StoredBlob:
-    if opened is not None and dataset.id.get_type() == h5t.IEEE_F32LE:
-        # Chunks have no offset.
-        start, size = dataset.id.get_offset(), dataset.nbytes
-        span = opened[start : start + size] if start else None
-        if isinstance(span, Span) and len(span) == size == dataset.id.get_storage_size():
-            return StoredBlob.in_file(span, dataset.shape)
+    shape, stored = dataset.shape, dataset.id.get_storage_size()
+    # Floats in one run need no more of h5py, which is slow for each call. Chunks have no offset.
+    if opened and dataset.id.get_type() == h5t.IEEE_F32LE and (start := dataset.id.get_offset()):
+        span = opened[start : start + stored]
+        if len(span) == 4 * math.prod(shape):
+            if isinstance(span, Span):
+                return StoredBlob.in_file(span, shape)
+            return StoredBlob(np.frombuffer(span, "<f4").reshape(shape))
     return StoredBlob(np.asarray(_values(dataset), np.float32))
 
 
@@ -149,8 +152,8 @@ def _text(value: Any) -> str:
 @contextmanager
 def _opened(path: StrPath, opened: Span | None, what: str, group: str) -> Iterator[dict[str, Any]]:
     """The members of the file's root."""
-    source = path if opened is None else opened.file.fileno()
-    with reading_hdf5(path, what, WeightsError), open_checked(source) as file:
+    source = None if opened is None else opened.file
+    with reading_hdf5(path, what, WeightsError), open_checked(path, source) as file:
         root = _members(file["/"])
         if not isinstance(root.get(group), h5py.Group):
             raise WeightsError(

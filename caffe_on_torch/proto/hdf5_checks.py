@@ -11,7 +11,7 @@ import os
 import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import h5py
@@ -29,7 +29,7 @@ _SOURCES = re.compile(rb"(?s)^[\0\1](?!\0{3}).{3}\0{5}.{32}|[ -\xff]\0[\2\3]\0{3
 @contextmanager
 def reading_hdf5(path: StrPath, what: str, error: type[CaffeError]) -> Iterator[None]:
     """Turn damage, which h5py reports in many ways, into `error`."""
-    damage = (AttributeError, KeyError, OverflowError, RuntimeError, TypeError, ValueError)
+    damage = (AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError)
     with reading(path, error):
         try:
             yield
@@ -38,24 +38,26 @@ def reading_hdf5(path: StrPath, what: str, error: type[CaffeError]) -> Iterator[
 
 
 @contextmanager
-def open_checked(source: StrPath | int) -> Iterator[Any]:
-    """An h5py.File, from a path or a descriptor. Its links to other files do not work."""
-    raw = io.FileIO(source, closefd=not isinstance(source, int))
-    with _CheckingReader(raw) as reader, h5py.File(reader, "r") as file:
+def open_checked(path: StrPath, opened: io.BufferedReader | None = None) -> Iterator[Any]:
+    """An h5py.File, whose links to other files do not work. It uses the file `opened`, if given."""
+    with (
+        nullcontext(opened) if opened else open(path, "rb") as source,
+        h5py.File(_CheckingReader(source), "r") as file,
+    ):
         yield file
 
 
-class _CheckingReader(io.BufferedReader):
-    def __init__(self, raw: io.FileIO) -> None:
-        super().__init__(raw)
-        self._size = os.fstat(raw.fileno()).st_size
+class _CheckingReader:
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file, self._size = file, os.fstat(file.fileno()).st_size
+        self.read, self.seek, self.tell = file.read, file.seek, file.tell
         self._base: int | None = None  # where addresses count from
         self._address = self._length = 8  # the bytes in each
         self._parents: dict[int, int] = {}
 
     def readinto(self, buffer: Any) -> int:
         start = self.tell()
-        count = super().readinto(buffer)
+        count = self._file.readinto(buffer)
         head = bytes(memoryview(buffer)[:8])
         if self._base is None:
             if head == b"\x89HDF\r\n\x1a\n":

@@ -97,6 +97,14 @@ def test_every_loop_is_an_error(reader, base):
         assert expected[path] in message
 
 
+def test_a_filter_without_its_setting_is_an_error():
+    with h5py.File("w.h5", "w") as file:
+        file.create_dataset("data/a/0", data=ROWS, compression="gzip")
+    Path("w.h5").write_bytes(Path("w.h5").read_bytes().replace(b"\1\0deflate", b"\0\0deflate"))
+    with refused("w.h5: cannot be read as Caffe weights"):
+        read_weights("w.h5")
+
+
 def test_a_loop_of_siblings_is_not_followed():
     content = bytearray(write_sound("read_weights"))
     for found in re.finditer(b"TREE", bytes(content)):
@@ -117,8 +125,10 @@ def test_damage_is_found_in_the_files_that_data_comes_from():
     content = Path("virtual.h5").read_bytes()
     rank = content.index(b"sound.h5\0x\0") + 11 + 16 + 16  # past a selection, and into the next
     Path("rank.h5").write_bytes(content[:rank] + b"\xff" + content[rank + 1 :])
-    found = read_each("read_data", ["link.h5", "virtual.h5", "self.h5", "ping.h5", "rank.h5"])
-    assert "a checksum is wrong" in found["rank.h5"]
+    Path("name.h5").write_bytes(content.replace(b"\0sound.h", b"\xff" * 8))
+    paths = [f"{name}.h5" for name in ("link", "virtual", "self", "ping", "rank", "name")]
+    found = read_each("read_data", paths)
+    assert all("a checksum is wrong" in found[path] for path in ("rank.h5", "name.h5"))
     assert all(phrase in found[path] for path in ("link.h5", "virtual.h5"))
     assert all("takes its rows from itself" in found[path] for path in ("self.h5", "ping.h5"))
 

@@ -1,4 +1,6 @@
+import cProfile
 import logging
+import pstats
 from pathlib import Path
 
 import pytest
@@ -278,3 +280,26 @@ def test_builds_from_a_message_and_leaves_it_alone(caplog):
     assert NetBuilder(param).build().input_shapes == {"x": (1, 2, 3, 4)}
     assert param.SerializeToString() == before
     assert "Top shape: 1 2 3 4 (24)" in caplog.messages
+
+
+BLOCKS = {
+    "in_place": lambda i: layer("ReLU", "y0", "y0", name=f"relu{i}"),
+    "fan_out": lambda i: conv("y0", f"y{i + 1}"),
+    "residual": lambda i: (
+        conv(f"y{i}", f"c{i}", geometry="kernel_size: 1")
+        + "".join(layer(kind, f"c{i}", f"c{i}") for kind in ("BatchNorm", "Scale", "ReLU"))
+        + layer("Eltwise", f"y{i} c{i}", f"y{i + 1}")
+    ),
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS)
+def test_ten_times_the_layers_take_ten_times_the_calls(block):
+    def calls(count):
+        prototxt = START + conv("x", "y0") + "".join(map(BLOCKS[block], range(count)))
+        with cProfile.Profile() as profile:
+            build(f"force_backward: true {prototxt}")
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # fills caches
+    assert calls(150) < 10.5 * calls(15)

@@ -177,6 +177,15 @@ def test_large_blobs_load_into_any_layout_and_outlive_their_file(name, large, ki
 
 
 @FORMATS
+def test_blobs_of_many_sizes_load_exactly(name):
+    sizes = np.random.RandomState(0).permutation(np.geomspace(1, 400, 60).astype(int))
+    prototxt = START + "".join(linear("x", f"fc{i}", 3 * size) for i, size in enumerate(sizes))
+    net = build(prototxt, seed=1)
+    net.save(name)
+    assert_close(weights_of(load_into(prototxt, name)), weights_of(net), 0)
+
+
+@FORMATS
 def test_loading_and_saving_hold_no_second_copy(name, large):
     size = Path(name).stat().st_size
     assert peak_bytes(lambda: large.load_weights(name)) < size / 10
