@@ -23,7 +23,7 @@ from caffe_on_torch.data.shards import WHOLE, Shard
 from caffe_on_torch.errors import DataError, did_you_mean
 from caffe_on_torch.files import working_directory_hint
 from caffe_on_torch.limits import check_room
-from caffe_on_torch.proto.hdf5_checks import open_checked, reading_hdf5
+from caffe_on_torch.proto.hdf5_checks import check_filters, open_checked, reading_hdf5
 from caffe_on_torch.proto.stored import Floats, Shape
 
 Arrays: TypeAlias = list[NDArray[Any]]  # one for each top
@@ -106,6 +106,7 @@ def _sources(file: Any, name: str) -> set[tuple[str, str]]:
     if dataset.is_virtual:
         return {(source.file_name, source.dset_name) for source in dataset.virtual_sources()}
     dataset.id.get_storage_size()  # walks the index of its chunks
+    check_filters(dataset)
     return set()
 
 

@@ -28,7 +28,8 @@ class Differences:
         self._read = {value for node in self._nodes.values() for value in node.bottoms}
         # For each value, the first in-place layer that loses its sign. Later values come first.
         self._sign_losers: dict[int, Layer] = {}
-        for value, writer in reversed([*overwriters.items()]):
+        for value in reversed([v for v in overwriters if v in self._read or v in self._producers]):
+            writer = overwriters[value]
             if not self._keeps_sign(writer, value):
                 self._sign_losers[value] = writer
             elif later := self._sign_losers.get(self._nodes[writer].tops[0]):

@@ -16,7 +16,7 @@ from h5py import h5d, h5f, h5g, h5l, h5o, h5p, h5s, h5t
 
 from caffe_on_torch.errors import WeightsError
 from caffe_on_torch.files import StrPath, replacing
-from caffe_on_torch.proto.hdf5_checks import open_checked, reading_hdf5
+from caffe_on_torch.proto.hdf5_checks import check_filters, open_checked, reading_hdf5
 from caffe_on_torch.proto.span import Span
 from caffe_on_torch.proto.stored import SavedLayer, SolverState, StoredBlob, StoredLayer
 
@@ -25,6 +25,7 @@ _PATH = re.compile(r"(?!\.(/|$))[^/\0]+(/(?!(\.|[0-9]+)(/|$))[^/\0]+)*")
 # Caffe cannot save a layer whose name repeats or is not a path. Here it goes under this prefix, by
 # its position, with its name in an attribute.
 _RENAMED = "numbered_"
+_NUMBERS, _TEXT = (h5t.FLOAT, h5t.INTEGER, h5t.ENUM), (h5t.STRING,)
 
 
 def read_weights(path: StrPath, opened: Span | None = None) -> list[StoredLayer]:
@@ -39,7 +40,7 @@ def read_weights(path: StrPath, opened: Span | None = None) -> list[StoredLayer]
         if name and (blobs or not members):
             keys = map(str, range(max(map(int, blobs), default=-1) + 1))
             stored = [_blob(blobs[key], opened) if key in blobs else None for key in keys]
-            layers.append(StoredLayer(_text(group.attrs.get("name", name)), stored))
+            layers.append(StoredLayer(_name(group, name), stored))
         if inner := {key: item for key, item in members.items() if isinstance(item, h5py.Group)}:
             if group in parents:
                 raise ValueError(f"the link {name!r} leads back to a group of layers")
@@ -82,7 +83,7 @@ def read_solver_state(path: StrPath, opened: Span | None = None) -> SolverState:
     with _opened(path, opened, "a solver state", "history") as root:
         blobs = _members(root["history"])
         history = [_blob(blobs[str(index)], opened) for index in range(len(blobs))]
-        learned_net = _text(_values(root["learned_net"])) if "learned_net" in root else None
+        learned_net = _text(_values(root["learned_net"], _TEXT)) if "learned_net" in root else None
         iteration, step = (int(_values(root[name]).item()) for name in ("iter", "current_step"))
         if min(iteration, step) < 0:
             raise ValueError(f"its iteration is {iteration} and its step count {step}")
@@ -137,12 +138,27 @@ def _blob(dataset: Any, opened: Span | None) -> StoredBlob:
     return StoredBlob(np.asarray(_values(dataset), np.float32))
 
 
-def _values(dataset: Any) -> Any:
+def _values(dataset: Any, kinds: tuple[int, ...] = _NUMBERS) -> Any:
+    _check_type(dataset.id, kinds, dataset.name)
+    check_filters(dataset)
     # Before allocating. Deflate packs by about a thousand to one at best.
     stored = min(dataset.id.get_storage_size(), dataset.file.id.get_filesize())
     if dataset.nbytes > stored * (1100 if dataset.compression else 1):
         raise ValueError(f"{dataset.name} has shape {dataset.shape}, but holds {stored} bytes")
     return dataset[()]
+
+
+def _name(group: Any, path: str) -> str:
+    if "name" not in group.attrs:
+        return path
+    _check_type(group.attrs.get_id("name"), _TEXT, f"the name of {path!r}")
+    return _text(group.attrs["name"])
+
+
+def _check_type(item: Any, kinds: tuple[int, ...], what: str) -> None:
+    """Before reading: the library crashes on converting some damaged types."""
+    if item.get_type().get_class() not in kinds:
+        raise ValueError(f"{what} is not {'text' if kinds == _TEXT else 'made of numbers'}")
 
 
 def _text(value: Any) -> str:

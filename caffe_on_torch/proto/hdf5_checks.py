@@ -15,12 +15,14 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import h5py
+from h5py import h5z
 
 from caffe_on_torch.errors import CaffeError
 from caffe_on_torch.files import StrPath, reading
 
 _END_OF_LIST = 1
 _CHUNKS_IN_A_NODE = 64
+_FEWEST_SETTINGS = {h5z.FILTER_DEFLATE: 1, h5z.FILTER_NBIT: 3, h5z.FILTER_SZIP: 4}
 # The list of a virtual dataset's sources, by either of two marks, since damage may spoil one: its
 # version and count, or a name before a selection.
 _SOURCES = re.compile(rb"(?s)^[\0\1](?!\0{3}).{3}\0{5}.{32}|[ -\xff]\0[\2\3]\0{3}[\1-\3]\0{3}.{12}")
@@ -45,6 +47,16 @@ def open_checked(path: StrPath, opened: io.BufferedReader | None = None) -> Iter
         h5py.File(_CheckingReader(source), "r") as file,
     ):
         yield file
+
+
+def check_filters(dataset: Any) -> None:
+    """Look for what the library's filters take on trust."""
+    storage = dataset.id.get_create_plist()
+    for code, _, settings, _ in map(storage.get_filter, range(storage.get_nfilters())):
+        if len(settings) < _FEWEST_SETTINGS.get(code, 0):
+            raise ValueError(f"{dataset.name} is damaged: its filter lacks its settings")
+        if code == h5z.FILTER_FLETCHER32 and dataset.id.chunk_iter(lambda x: x.size < 4 or None):
+            raise ValueError(f"{dataset.name} is damaged: a chunk is shorter than its checksum")
 
 
 class _CheckingReader:

@@ -88,7 +88,7 @@ def wire():
 def hdf5_snapshot():
     with h5py.File("other.h5", "w") as file:
         file.create_dataset("data/a/0", data=np.arange(70.0), chunks=(1,))
-        file.create_dataset("data/a/1", data=np.arange(9), compression="gzip", shuffle=True)
+        file.create_dataset("data/a/1", data=np.arange(9), compression="gzip", fletcher32=True)
         file["data/a"].attrs["name"] = "b"
         file["data/c/0"] = h5py.SoftLink("/data/a/1")
     return [*_snapshot(snapshot_format="HDF5"), Path("other.h5").read_bytes()], _read_snapshot

@@ -97,12 +97,24 @@ def test_every_loop_is_an_error(reader, base):
         assert expected[path] in message
 
 
-def test_a_filter_without_its_setting_is_an_error():
+@pytest.mark.parametrize(("reader", "name"), [("read_weights", "data/a/0"), ("read_data", "x")])
+def test_damaged_filters_are_errors(reader, name):
     with h5py.File("w.h5", "w") as file:
-        file.create_dataset("data/a/0", data=ROWS, compression="gzip")
-    Path("w.h5").write_bytes(Path("w.h5").read_bytes().replace(b"\1\0deflate", b"\0\0deflate"))
-    with refused("w.h5: cannot be read as Caffe weights"):
-        read_weights("w.h5")
+        file.create_dataset(name, data=ROWS, compression="gzip", fletcher32=True)
+    content = Path("w.h5").read_bytes()
+    code, size = content.index(b"deflate") - 8, content.index(b"TREE\1") + 24
+    edits = {"szip.h5": (code, b"\4"), "nbit.h5": (code, b"\5"), "short.h5": (size, b"\2\0")}
+    for path, (at, new) in edits.items():
+        Path(path).write_bytes(content[:at] + new + content[at + len(new) :])
+    found = read_each(reader, ["w.h5", *edits])
+    assert found.pop("w.h5") == "w.h5 was read"
+    assert all(f"{name} is damaged" in message for message in found.values())
+
+
+@pytest.mark.parametrize("reader", ["read_weights", "read_solver_state"])
+def test_a_damaged_type_of_text_is_an_error(reader):
+    Path("w.h5").write_bytes(write_sound(reader).replace(b"\x19\1\1\0", b"\x19\x09\1\0"))
+    assert "is not text" in read_each(reader, ["w.h5"])["w.h5"]
 
 
 def test_a_loop_of_siblings_is_not_followed():
