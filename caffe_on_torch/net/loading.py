@@ -61,5 +61,5 @@ def read_weights(path: StrPath) -> dict[str, list[Tensor]]:
                 while name in weights:
                     name += "_"
                 arrays = (blob.read().data for blob in layer.blobs if blob is not None)
-                weights[name] = [torch.from_numpy(np.require(x, requirements="AW")) for x in arrays]
+                weights[name] = [torch.from_numpy(np.require(x, None, ["A", "W"])) for x in arrays]
     return weights
