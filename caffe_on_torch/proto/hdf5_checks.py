@@ -23,9 +23,13 @@ from caffe_on_torch.files import StrPath, reading
 _END_OF_LIST = 1
 _CHUNKS_IN_A_NODE = 64
 _FEWEST_SETTINGS = {h5z.FILTER_DEFLATE: 1, h5z.FILTER_NBIT: 3, h5z.FILTER_SZIP: 4}
-# The list of a virtual dataset's sources, by either of two marks, since damage may spoil one: its
-# version and count, or a name before a selection.
-_SOURCES = re.compile(rb"(?s)^[\0\1](?!\0{3}).{3}\0{5}.{32}|[ -\xff]\0[\2\3]\0{3}[\1-\3]\0{3}.{12}")
+# The list of a virtual dataset's sources, by any of three marks, since damage may spoil some: its
+# version and count, a name before a selection, or a later selection of a block.
+_SOURCES = re.compile(
+    rb"(?s)^[\0\x01](?!\0{3}).{3}\0{5}.{32}"
+    rb"|[ -\xff]\0[\x02\x03]\0{3}[\x01-\x03]\0{3}.{12}"
+    rb"|.{29}\x02\0{3}\x01\0{7}[^\0].\0{2}[\x01-\x20]\0{3}\x01\0{3}"
+)
 
 
 @contextmanager

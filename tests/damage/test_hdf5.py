@@ -137,7 +137,7 @@ def test_damage_is_found_in_the_files_that_data_comes_from():
     content = Path("virtual.h5").read_bytes()
     rank = content.index(b"sound.h5\0x\0") + 11 + 16 + 16  # past a selection, and into the next
     Path("rank.h5").write_bytes(content[:rank] + b"\xff" + content[rank + 1 :])
-    Path("name.h5").write_bytes(content.replace(b"\0sound.h", b"\xff" * 8))
+    Path("name.h5").write_bytes(content.replace(b"\0sound.h5\0x\0", b"\xff" * 12))
     paths = [f"{name}.h5" for name in ("link", "virtual", "self", "ping", "rank", "name")]
     found = read_each("read_data", paths)
     assert all("a checksum is wrong" in found[path] for path in ("rank.h5", "name.h5"))
