@@ -56,6 +56,10 @@ def open_checked(path: StrPath, opened: io.BufferedReader | None = None) -> Iter
 def check_filters(dataset: Any) -> None:
     """Look for what the library's filters take on trust."""
     storage = dataset.id.get_create_plist()
+    if storage.get_nfilters() and dataset.chunks:
+        sides = zip(dataset.chunks, dataset.maxshape, strict=True)
+        if any(most and side > most for side, most in sides):
+            raise ValueError(f"{dataset.name} is damaged: its chunks are larger than it is")
     for code, _, settings, _ in map(storage.get_filter, range(storage.get_nfilters())):
         if len(settings) < _FEWEST_SETTINGS.get(code, 0):
             raise ValueError(f"{dataset.name} is damaged: its filter lacks its settings")

@@ -100,15 +100,19 @@ def test_every_loop_is_an_error(reader, base):
 @pytest.mark.parametrize(("reader", "name"), [("read_weights", "data/a/0"), ("read_data", "x")])
 def test_damaged_filters_are_errors(reader, name):
     with h5py.File("w.h5", "w") as file:
-        file.create_dataset(name, data=ROWS, compression="gzip", fletcher32=True)
+        file.create_dataset(name, data=ROWS, chunks=ROWS.shape, compression=4, fletcher32=True)
     content = Path("w.h5").read_bytes()
     code, size = content.index(b"deflate") - 8, content.index(b"TREE\1") + 24
     edits = {"szip.h5": (code, b"\4"), "nbit.h5": (code, b"\5"), "short.h5": (size, b"\2\0")}
+    edits["wide.h5"] = content.index(struct.pack("<2I", len(ROWS), 4), code) + 2, b"\x80"
     for path, (at, new) in edits.items():
         Path(path).write_bytes(content[:at] + new + content[at + len(new) :])
+    with open("wide.h5", "r+b") as file:  # the index's last key, by which the library would notice
+        file.seek(size + 40)
+        file.write(bytes(8))
     found = read_each(reader, ["w.h5", *edits])
     assert found.pop("w.h5") == "w.h5 was read"
-    assert all(f"{name} is damaged" in message for message in found.values())
+    assert [x for x in found.values() if f"{name} is damaged" not in x] == []
 
 
 @pytest.mark.parametrize("reader", ["read_weights", "read_solver_state"])
