@@ -118,15 +118,7 @@ class NetBuilder:
         layer = layer_class(spec)(spec, stream)
         layer.place, layer.phase_is_fixed = entry.place, has_own_phase
         layer.awaits_weights = spec.name in replaced
-        for field, given, wanted, kind in (
-            ("propagate_down", spec.propagate_down, len(spec.bottom), "bottom"),
-            ("loss_weight", entry.loss_weights, layer.top_count, "top"),
-        ):
-            if len(given) not in (0, wanted):
-                raise DefinitionError(
-                    f"there are {len(given)} values of {field} for {wanted} {kind}s. "
-                    "Give none, or one for each."
-                )
+        entry.check_counts(layer.top_count)
         if layer.is_loss and not spec.loss_weight:
             spec.loss_weight.append(1)
         weights = entry.loss_weights or list(spec.loss_weight)

@@ -23,6 +23,18 @@ class Entry:
     def place(self) -> str:
         return f"{self.line}: layer {self.spec.name!r} ({self.spec.type})"
 
+    def check_counts(self, top_count: int) -> None:
+        spec = self.spec
+        for field, given, wanted, kind in (
+            ("propagate_down", spec.propagate_down, len(spec.bottom), "bottom"),
+            ("loss_weight", self.loss_weights, top_count, "top"),
+        ):
+            if len(given) not in (0, wanted):
+                raise DefinitionError(
+                    f"there are {len(given)} values of {field} for {wanted} {kind}s. "
+                    "Give none, or one for each."
+                )
+
 
 def filter_layers(definition: NetDefinition, state: Message) -> list[Entry]:
     """Copies of the layers whose include and exclude rules admit this NetState."""

@@ -224,10 +224,11 @@ def _format_fields(message: Message) -> Iterator[str]:
                 yield from (f"  {line}" for line in _format_fields(item))
                 yield "}"
             else:
-                yield f"{descriptor.name}: {_format_value(descriptor, item)}"
+                yield f"{descriptor.name}: {format_value(descriptor, item)}"
 
 
-def _format_value(descriptor: Any, value: Any) -> str:
+def format_value(descriptor: Any, value: Any) -> str:
+    """One value of a field that is not a message."""
     match descriptor.type:
         case FieldDescriptor.TYPE_ENUM:
             return descriptor.enum_type.values_by_number[value].name
