@@ -4,7 +4,32 @@ from typing import Any
 
 from caffe_on_torch.export import picture
 from caffe_on_torch.files import StrPath
+from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.schema import Message
+
+# Scripts edit these in place to restyle their pictures.
+LAYER_STYLE_DEFAULT = picture.LAYER_STYLE
+NEURON_LAYER_STYLE = picture.IN_PLACE_STYLE
+BLOB_STYLE = picture.BLOB_STYLE
+
+
+def get_pooling_types_dict() -> dict[int, str]:
+    return {number: name for name, number in schema.PoolingParameter.PoolMethod.items()}
+
+
+def choose_color_by_layertype(layertype: str) -> str:
+    return picture.colour_of(layertype)
+
+
+def get_edge_label(layer: Message) -> str:
+    """For the edges that leave a layer. An empty one is quoted, as DOT needs."""
+    return picture.width_of(layer) or picture.quoted()
+
+
+def get_layer_label(layer: Message, rankdir: str, display_lrm: bool = False) -> str:
+    """A quoted DOT string, on one line if the picture runs up or down."""
+    separator = " " if rankdir in ("TB", "BT") else "\\n"
+    return picture.quoted(*picture.describe(layer, display_lrm), separator=separator)
 
 
 def get_pydot_graph(

@@ -8,6 +8,7 @@ from typing import Any
 import click
 import torch
 
+from caffe_on_torch.curves.events import writing_events
 from caffe_on_torch.devices import choose_device, working_on
 from caffe_on_torch.distributed import leaving_at_once_on_failure
 from caffe_on_torch.net import Net, NetBuilder, timing
@@ -34,6 +35,7 @@ def train(
     stage: str | None = None,
     sigint_effect: str = "stop",
     sighup_effect: str = "snapshot",
+    tensorboard: str | None = None,
     **options: Any,
 ) -> Solver:
     param = schema.SolverParameter()
@@ -54,7 +56,11 @@ def train(
     signals = process.Signals(sigint_effect, sighup_effect)
     log.info("Starting Optimization")
     bar = progress_bar("Training", trainer.iter, param.max_iter, lambda: trainer.loss)
-    with bar if trainer.team.is_root else contextlib.nullcontext(lambda _: None) as advance:
+    is_root = trainer.team.is_root
+    with (
+        writing_events(tensorboard) if tensorboard and is_root else contextlib.nullcontext(),
+        bar if is_root else contextlib.nullcontext(lambda _: None) as advance,
+    ):
 
         def poll() -> Action:
             advance(trainer.iter)
@@ -66,9 +72,13 @@ def train(
     return trainer
 
 
+def first_device(gpu: str | None) -> torch.device:
+    """Caffe's test and time use the first GPU of a list."""
+    return choose_device(next(iter(process.gpus(gpu or "")), None))
+
+
 def _build(model: str, phase: str, level: int | None, stage: str | None, gpu: str | None) -> Net:
-    # Caffe's test and time use the first GPU of a list.
-    device = choose_device(next(iter(process.gpus(gpu or "")), None))
+    device = first_device(gpu)
     net = NetBuilder(model).build(phase, level or 0, split(stage)).to(device)
     arrange_weights(net.graph, device.type)
     return net

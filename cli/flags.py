@@ -1,6 +1,6 @@
 """Caffe's flags: their click options, and gflags' ways of spelling them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,13 +87,17 @@ def tool_options(*used: str) -> Callable[[Callable[..., None]], Callable[..., No
     return decorate
 
 
-def options(*used: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command all of the flags, and pass it those in `used`, and the log's."""
+def options(*used: str, **helps: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command all of the flags, and pass it those in `used`, and the log's.
+
+    `helps` replaces the help of a flag that means something else to this command.
+    """
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         command = plugins.option(tool_options()(command))
         for name in reversed([*used, *(name for name in CAFFE_FLAGS if name not in used)]):
             settings: dict[str, Any] = CAFFE_FLAGS[name] | {"show_default": True}
+            settings["help"] = helps.get(name, settings["help"])
             if name not in used:
                 settings = {"hidden": True, "expose_value": False}
             command = click.option(_spelling(name), **settings)(command)
@@ -102,8 +106,9 @@ def options(*used: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     return decorate
 
 
-def respell(arguments: Sequence[str]) -> list[str]:
+def respell(arguments: Sequence[str], commands: Iterable[click.Command]) -> list[str]:
     """Turn a gflags command line into click's: the command first, then `--name=value`."""
+    values, switches = _spellings(commands)
     words: list[str] = []
     flags = []
     rest = _with_flagfiles(arguments, ())
@@ -119,23 +124,38 @@ def respell(arguments: Sequence[str]) -> list[str]:
                 flags.append("--help")
             elif name == "version":
                 return ["--version"]
-            elif name.removeprefix("no") in _BOOLEANS:
-                flags.append(_boolean(name, value) if equals else f"--{name}")
+            elif name in switches:
+                flags.append(_boolean(name, value, switches) if equals else switches[name])
             elif name.removeprefix("no") not in _IDLE_BOOLEANS:
-                if name not in (*CAFFE_FLAGS, *TOOL_FLAGS, *LOG_FLAGS, *_IDLE_VALUES, "plugin"):
-                    advice = did_you_mean(name, CAFFE_FLAGS | TOOL_FLAGS | LOG_FLAGS)
+                if name not in (*values, *_IDLE_VALUES):
+                    advice = did_you_mean(name, values | switches)
                     raise click.UsageError(f"unknown flag {argument!r}.{advice}")
                 given = value if equals else _value_of(argument, rest)
-                if name not in _IDLE_VALUES:
-                    flags.append(f"--{name}={given}")
+                if name in values:
+                    flags.append(f"{values[name]}={given}")
     return [words[0], *flags, "--", *words[1:]] if words else ["--help"]
 
 
-def _boolean(name: str, value: str) -> str:
-    if name in _BOOLEANS and value.lower() in ("1", "t", "true", "y", "yes"):
-        return f"--{name}"
-    if name in _BOOLEANS and value.lower() in ("0", "f", "false", "n", "no"):
-        return f"--no{name}"
+def _spellings(commands: Iterable[click.Command]) -> tuple[dict[str, str], dict[str, str]]:
+    """click's spelling of each flag that takes a value, and of each that takes none."""
+    values: dict[str, str] = {}
+    switches: dict[str, str] = {}
+    for option in (param for command in commands for param in command.params):
+        if isinstance(option, click.Option):
+            for spelling in (*option.opts, *option.secondary_opts):
+                name = spelling.lstrip("-").replace("-", "_")
+                if option.is_flag:
+                    switches[name] = spelling
+                else:
+                    values[name] = max(option.opts, key=len)
+    return values, switches
+
+
+def _boolean(name: str, value: str, switches: dict[str, str]) -> str:
+    if f"no{name}" in switches and value.lower() in ("1", "t", "true", "y", "yes"):
+        return switches[name]
+    if f"no{name}" in switches and value.lower() in ("0", "f", "false", "n", "no"):
+        return switches[f"no{name}"]
     plain = name.removeprefix("no")
     raise click.UsageError(f"--{name} is {value!r}; write --{plain}=true or --{plain}=false.")
 

@@ -11,14 +11,14 @@ import click
 
 from caffe_on_torch import CaffeError, __version__, allocator, glog, limits
 
-from . import exporting, flags, tools
+from . import exporting, flags, tools, viewing
 
 log = logging.getLogger("caffe_on_torch.cli")
 
 _RUNNING = ("gpu", "precision", "compile", "level", "stage")
 
 
-@click.group(commands=[*tools.COMMANDS, *exporting.COMMANDS])
+@click.group(commands=[*tools.COMMANDS, *viewing.COMMANDS, *exporting.COMMANDS])
 @click.version_option(__version__, message="caffe-on-torch %(version)s")
 def cot() -> None:
     """Caffe, running on PyTorch. Write `cot` where you wrote `caffe`.
@@ -47,6 +47,7 @@ def _run(
 
 @cot.command()
 @flags.options("solver", "snapshot", "weights", *_RUNNING, "sigint_effect", "sighup_effect")
+@click.option("--tensorboard", metavar="DIR", help="Also write the log's scalars for TensorBoard.")
 def train(**given: Any) -> None:
     """Train or fine-tune a model."""
     if given["snapshot"] not in (None, "", "latest") and given["weights"]:
@@ -86,7 +87,8 @@ def demo(**given: Any) -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         arguments = sys.argv[1:] if arguments is None else arguments
-        cot.main(flags.respell(arguments), "cot", standalone_mode=False, obj=arguments)
+        respelled = flags.respell(arguments, cot.commands.values())
+        cot.main(respelled, "cot", standalone_mode=False, obj=arguments)
     except click.ClickException as error:
         error.show()
         sys.exit(1)  # as gflags does

@@ -7,7 +7,7 @@ from caffe_on_torch.cli.main import cot
 
 
 def parsed(line):
-    name, *arguments = flags.respell(line.split())
+    name, *arguments = flags.respell(line.split(), cot.commands.values())
     return name, cot.commands[name].make_context(name, arguments).params
 
 

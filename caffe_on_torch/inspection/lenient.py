@@ -1,0 +1,87 @@
+"""Reading a fork's prototxt for a look at it: what the schema lacks is noted, and left out."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from caffe_on_torch.errors import DefinitionError
+from caffe_on_torch.files import StrPath, reading
+from caffe_on_torch.proto import forks, freeform
+from caffe_on_torch.proto.schema import Message
+from caffe_on_torch.proto.text import Origin, parse_prototxt, read_prototxt
+
+
+@dataclass(frozen=True)
+class Omission:
+    line: str  # `file:line` of its layer, or of itself if it is in none
+    layer: str | None
+    reason: str
+    layer_type: str = ""  # if what was left out is an old format's type
+
+
+def read_leniently(path: StrPath, message: Message) -> tuple[Origin, list[Omission]]:
+    """Like `read_prototxt`, whose error is raised for a file with worse faults."""
+    try:
+        return read_prototxt(path, message), []
+    except DefinitionError:
+        with reading(path, DefinitionError) as file:
+            pruner = _Pruner(file.read_text("utf-8-sig", "surrogateescape"), str(path))
+        with suppress(DefinitionError):
+            text = pruner.pruned(message.DESCRIPTOR)
+            if pruner.omissions:
+                message.Clear()
+                return parse_prototxt(text, message, str(path)), pruner.omissions
+        raise
+
+
+class _Pruner:
+    def __init__(self, text: str, name: str) -> None:
+        self.text, self.name = text, name
+        self.omissions: list[Omission] = []
+        self._counted, self._line = 0, 1
+
+    def pruned(self, descriptor: Any) -> str:
+        """The text without the unknown fields. Lines stay in place."""
+        pieces, done = [], 0
+        for field in self._unknown(descriptor, 0, len(self.text), None):
+            lines = self.text.count("\n", field.start, field.end)
+            pieces += [self.text[done : field.start], "\n" * lines]
+            done = field.end
+        return "".join([*pieces, self.text[done:]])
+
+    def _at(self, field: freeform.Field) -> str:
+        self._line += self.text.count("\n", self._counted, field.start)
+        self._counted = field.start
+        return f"{self.name}:{self._line}"
+
+    def _unknown(
+        self, descriptor: Any, start: int, end: int, layer: tuple[str, str] | None
+    ) -> Iterator[freeform.Field]:
+        known = descriptor.fields_by_name
+        for field in freeform.fields(self.text, start, end):
+            wanted, value = known.get(field.name), "".join(field.values[:1])
+            enum = wanted.enum_type.values_by_name if wanted and wanted.enum_type else None
+            layer_type = ""
+            if wanted is None:
+                advice = forks.advice_on_field(field.name, known)
+                reason = f"{descriptor.name} has no field {field.name!r}.{advice}"
+            elif enum and value.isidentifier() and value not in enum:
+                reason = f"{field.name} is {value}, which is not one of {', '.join(enum)}."
+                layer_type = value if wanted.enum_type.name == "LayerType" else ""
+            else:
+                if wanted.message_type and self.text[field.start : field.end].endswith(("}", ">")):
+                    inside = field.end - len(value) + 1, field.end - 1
+                    is_layer = layer is None and field.name in ("layer", "layers")
+                    within = (self._at(field), self._name_in(*inside)) if is_layer else layer
+                    yield from self._unknown(wanted.message_type, *inside, within)
+                continue
+            line, name = layer or (self._at(field), None)
+            self.omissions.append(Omission(line, name, reason, layer_type))
+            yield field
+
+    def _name_in(self, start: int, end: int) -> str:
+        for field in freeform.fields(self.text, start, end):
+            if field.name == "name":
+                return freeform.read_options(self.text[field.start : field.end], {"name": ""}).name
+        return ""
