@@ -27,8 +27,9 @@ def lines(report: Mapping[str, Any]) -> Iterator[str]:
             if len(shown) < len(value):
                 yield f"and {len(value) - len(shown):,} more {key}; --json lists them all"
             yield ""
-        elif value not in (None, [], ""):
-            facts.append((f"{_heading(key)}:", _cell(key, value)))
+        elif value not in (None, [], "") and key != "complete":
+            is_partial = type(value) is int and not report.get("complete", True)
+            facts.append((f"{_heading(key)}:", "at least " * is_partial + _cell(key, value)))
     width = max((len(name) for name, _ in facts), default=0)
     yield from (f"{name:<{width}} {text}" for name, text in facts)
     yield from after

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -27,7 +28,7 @@ class _EventHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if log.isEnabledFor(record.levelno):
             log.handle(record)
-        for number, line in enumerate(record.getMessage().split("\n")):
+        for number, line in enumerate(re.split(r"\r\n?|\n", record.getMessage())):
             if scalar := self._parser.feed(line, starts_message=not number):
                 step, value = scalar.iteration, {"tag": scalar.series.tag}
                 if scalar.resumes or not self._started:
@@ -54,7 +55,8 @@ def writing_events(folder: StrPath) -> Iterator[None]:
     writer = require("tensorboard.summary.writer.record_writer", "tensorboard").RecordWriter
     with writing(folder, CaffeError):
         os.makedirs(folder, exist_ok=True)
-        file = Path(folder, f"events.out.tfevents.{time.time():.6f}.{os.getpid()}").open("xb")
+        name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        file = Path(folder, name).open("xb")  # noqa: SIM115
     # The handler must see INFO even when the log hides it, so it passes records up by itself.
     source = logging.getLogger("caffe_on_torch.solvers")
     level, propagate, handler = source.level, source.propagate, _EventHandler(file, writer(file))

@@ -22,6 +22,8 @@ _MESSAGE = re.compile(
 )
 _OUTPUT = re.compile(rf"(.*) = ({_NUMBER})(?: \(\* ({_NUMBER}) = {_NUMBER} loss\))?\s*", re.DOTALL)
 _LONGEST_OUTPUT = 4096
+# What colours and progress bars leave in a log that was copied from a terminal.
+_DECORATION = re.compile(r"\x1b\[[\d;?]*[mKAhl]")
 
 
 class Series(NamedTuple):
@@ -65,6 +67,7 @@ class LogParser:
 
     def feed(self, line: str, starts_message: bool) -> Scalar | None:
         """`starts_message` is False for a line that may go on from the one before."""
+        line = _DECORATION.sub("", line)
         begun, self._unfinished = self._unfinished, None
         if not (found := _MESSAGE.search(line)):
             # An output's name may have newlines in it.

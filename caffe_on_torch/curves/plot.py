@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from caffe_on_torch.curves.parser import LOSS, RATE, Series
 from caffe_on_torch.curves.runs import Run
@@ -22,6 +23,8 @@ MOST_PANELS = 12
 _FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "webp", "eps")
 _MARKERS = "osD^vP"
 _MOST_MARKERS = 40
+_SHORT_TITLE = 12  # characters, which leave room for the last values
+_MEANS_IN_A_CURVE = 100
 _RANGE_FOR_LOG_SCALE = 50
 _STYLE = {
     "text.usetex": False,
@@ -101,9 +104,16 @@ def _figure(runs: Sequence[Run]) -> Any:
             net = nets.index(series.net) if series.net in nets else 0
             style = _style(net, f"C{number if len(runs) > 1 else net}")
             curves.append((runs[number].curves[series], style))
+        if len(runs) == 1 and len(curves) <= 2 and len(panel[1]) <= _SHORT_TITLE:
+            axes.set_title(_last_values(runs[0], panels[panel]), loc="right", fontsize="small")
         _draw(axes, curves, may_be_logarithmic=panel[0] in (_LOSSES, _RATES))
     _add_legend(figure, runs, nets)
     return figure
+
+
+def _last_values(run: Run, members: list[tuple[int, Series]]) -> str:
+    lasts = ((series.net, next(reversed(run.curves[series].values()))) for _, series in members)
+    return "last: " + ", ".join(f"{net} {value:.3g}".removeprefix("lr ") for net, value in lasts)
 
 
 def _style(net: int, colour: str) -> dict[str, Any]:
@@ -121,10 +131,8 @@ def _draw(
     for curve, style in curves:
         x, y = np.array(list(curve)), np.array(list(curve.values()))
         finite = np.isfinite(y)
-        marks = {"markevery": math.ceil(len(x) / _MOST_MARKERS), "zorder": 2 + ("marker" in style)}
-        alone = {"marker": "."} if finite.sum() == 1 else {}
-        axes.plot(x, np.where(finite, y, np.nan), **(alone | style | marks))
         drawn.append(y[finite])
+        _draw_line(axes, x, np.where(finite, y, np.nan), style)
         if not finite.all():
             broken.append(x[~finite][0])
             at_top = {"transform": axes.get_xaxis_transform(), "clip_on": False}
@@ -133,10 +141,23 @@ def _draw(
     if broken:
         axes.set_title(f"x: NaN or inf, first at {min(broken)}", loc="right", fontsize="small")
     values = np.concatenate(drawn)
-    if may_be_logarithmic and len(values) and values.min() > 0:
-        # By a low value, not the lowest: a rate that falls in a line ends near zero.
-        if values.max() > _RANGE_FOR_LOG_SCALE * np.quantile(values, 0.1):
-            axes.set_yscale("log")
+    is_positive = may_be_logarithmic and len(values) and values.min() > 0
+    # By a low value, not the lowest: a rate that falls in a line ends near zero.
+    if is_positive and values.max() > _RANGE_FOR_LOG_SCALE * np.quantile(values, 0.1):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_formatter("{x:g}")
+
+
+def _draw_line(axes: Any, x: NDArray[Any], y: NDArray[Any], style: dict[str, Any]) -> None:
+    """A long and noisy curve is drawn faintly, under the means of its stretches."""
+    steps, stretch = np.diff(y), len(y) // _MEANS_IN_A_CURVE
+    if stretch >= 3 and (steps[1:] * steps[:-1] < 0).mean() > 0.3:
+        axes.plot(x, y, color=style["color"], linewidth=0.6, alpha=0.25)
+        starts = np.arange(0, len(y), stretch)
+        x, y = (np.add.reduceat(v, starts) / np.diff([*starts, len(v)]) for v in (x, y))
+    alone = {"marker": "."} if np.isfinite(y).sum() == 1 else {}
+    marks = {"markevery": math.ceil(len(x) / _MOST_MARKERS), "zorder": 3 + ("marker" in style)}
+    axes.plot(x, y, **(alone | style | marks))
 
 
 def _add_legend(figure: Any, runs: Sequence[Run], nets: list[str]) -> None:

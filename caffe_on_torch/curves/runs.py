@@ -14,7 +14,6 @@ from caffe_on_torch.plain import printable
 log = logging.getLogger(__name__)
 
 _PREFIX = re.compile(r"[IWEF]\d{4,8} \d\d:\d\d:\d\d\.\d+ +\w+ [\w.-]+:\d+\] ")
-_COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 
 
 @dataclass
@@ -55,7 +54,7 @@ def _scalars(path: StrPath) -> Iterator[Scalar]:
     with reading(path, DataError) as file, file.open(encoding="utf-8-sig", errors="replace") as f:
         for number, line in enumerate(f, 1):
             # A run that was killed may stop anywhere in a line, and the next go on from there.
-            pieces = _PREFIX.split(_COLOUR.sub("", line))
+            pieces = _PREFIX.split(line)
             for index, piece in enumerate(pieces):
                 scalar = parser.feed(piece.removesuffix("\n"), index > 0) if piece else None
                 if scalar and piece.endswith(("\n", "loss)")):

@@ -23,6 +23,7 @@ _COLOURS = {
 LAYER_STYLE = {"shape": "box", "fillcolor": "#6495ED", "style": "filled"}
 IN_PLACE_STYLE = LAYER_STYLE | {"fillcolor": "#90EE90"}
 BLOB_STYLE = {"shape": "octagon", "fillcolor": "#E0E0E0", "style": "filled"}
+_TAG_STYLE = {"fillcolor": "#E0E0E0", "color": "none", "width": 0, "height": 0}
 
 
 def colour_of(layer_type: str) -> str:
@@ -144,7 +145,8 @@ def build_graph(
 def build_overview(name: str, layers: Iterable[tuple[Message, list[str]]], direction: str) -> Any:
     """A compact graph of layers, each given with a text for each top's shape.
 
-    Blobs get no node, and a layer that works in place joins the box of the one before it.
+    Blobs get no node, and a layer that works in place joins the box of the one before it. An
+    input that is read far from where it is made appears there as a small tag.
     """
     font = {"fontname": "Helvetica"}
     pydot, graph = _start(name, direction, labelloc="t", ranksep=0.25, nodesep=0.2, **font)
@@ -166,15 +168,22 @@ def build_overview(name: str, layers: Iterable[tuple[Message, list[str]]], direc
             if len(first.top) == 1:
                 followers.append(layer)
                 continue
-        for source, blob in sources:
-            label = {"label": quoted(f" {blob}")} if len(boxes[source][0].top) > 1 else {}
-            graph.add_edge(pydot.Edge(f"layer{source}", f"layer{len(boxes)}", **label))
+        node = f"layer{len(boxes)}"
+        for place, (source, blob) in enumerate(sources):
+            maker, start = boxes[source][0], f"layer{source}"
+            label = {"label": quoted(f" {blob}")} if len(maker.top) > 1 else {}
+            if not maker.bottom and any(boxes[other][0].bottom for other, _ in sources):
+                # Such as labels, whose lines would run down the whole picture.
+                start, label = f"{node}_{place}", {}
+                graph.add_node(pydot.Node(start, label=quoted(blob), **_TAG_STYLE))
+            graph.add_edge(pydot.Edge(start, node, **label))
             already_read.add(source)
         makers |= dict.fromkeys(layer.top, len(boxes))
         boxes.append((layer, [], shapes))
     for index, (layer, followers, shapes) in enumerate(boxes):
-        lines = [layer.name, _in_brief(layer)]
-        lines += ["+ " + ", ".join(map(_in_brief, followers))] if followers else []
+        kinds = [_in_brief(part) for part in (layer, *followers)]
+        lines = [layer.name, " + ".join(kinds[:2])]
+        lines += ["+ " + " + ".join(kinds[2:])] if kinds[2:] else []
         for top, shape in zip(layer.top, shapes, strict=True):
             lines.append(f"{top}: {shape}" if len(shapes) > 1 else shape)
         colour = _pale(colour_of(layer.type)) if layer.bottom else BLOB_STYLE["fillcolor"]

@@ -42,11 +42,11 @@ def describe(path: StrPath, kind: str, most: int) -> Report:
         problems.append(f"{failures} of {sampled} records cannot be read. First, {first_failure}")
     if values.nan or values.inf:
         problems.append(f"There are {values.nan} NaN and {values.inf} infinite values.")
-    ends = [key.decode(errors="backslashreplace") for key in keys[:1] + keys[-1:]] or [None] * 2
+    ends = [key.decode(errors="backslashreplace") for key in keys[:1] + keys[-1:]]
     return {
         "records": len(keys),
-        "first_key": ends[0],
-        "last_key": ends[1],
+        "first_key": ends[0] if keys else None,
+        "last_key": ends[1] if keys else None,
         "sampled": sampled,
         **values.summary(),
         "images": [{"shape": s, "stored_as": f, "records": n} for (s, f), n in forms.most_common()],

@@ -5,9 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from google.protobuf import text_format
+
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.files import StrPath, reading
-from caffe_on_torch.proto import forks, freeform
+from caffe_on_torch.proto import freeform, schema
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.text import Origin, parse_prototxt, read_prototxt
 
@@ -58,30 +60,35 @@ class _Pruner:
     def _unknown(
         self, descriptor: Any, start: int, end: int, layer: tuple[str, str] | None
     ) -> Iterator[freeform.Field]:
-        known = descriptor.fields_by_name
         for field in freeform.fields(self.text, start, end):
-            wanted, value = known.get(field.name), "".join(field.values[:1])
-            enum = wanted.enum_type.values_by_name if wanted and wanted.enum_type else None
-            layer_type = ""
-            if wanted is None:
-                advice = forks.advice_on_field(field.name, known)
-                reason = f"{descriptor.name} has no field {field.name!r}.{advice}"
-            elif enum and value.isidentifier() and value not in enum:
-                reason = f"{field.name} is {value}, which is not one of {', '.join(enum)}."
-                layer_type = value if wanted.enum_type.name == "LayerType" else ""
-            else:
-                if wanted.message_type and self.text[field.start : field.end].endswith(("}", ">")):
-                    inside = field.end - len(value) + 1, field.end - 1
-                    is_layer = layer is None and field.name in ("layer", "layers")
-                    within = (self._at(field), self._name_in(*inside)) if is_layer else layer
-                    yield from self._unknown(wanted.message_type, *inside, within)
-                continue
-            line, name = layer or (self._at(field), None)
-            self.omissions.append(Omission(line, name, reason, layer_type))
-            yield field
+            source, value = self.text[field.start : field.end], "".join(field.values[:1])
+            known = descriptor.fields_by_name.get(field.name)
+            if known and known.message_type and source.endswith(("}", ">")):
+                inside = field.end - len(value) + 1, field.end - 1
+                is_layer = layer is None and field.name in ("layer", "layers")
+                within = (self._at(field), self._name_in(*inside)) if is_layer else layer
+                yield from self._unknown(known.message_type, *inside, within)
+            elif reason := _complaint(source, getattr(schema, descriptor.name)):
+                is_type = (descriptor.name, field.name) == ("V1LayerParameter", "type")
+                line, name = layer or (self._at(field), None)
+                old_type = value if is_type and value.isidentifier() else ""
+                self.omissions.append(Omission(line, name, reason, old_type))
+                yield field
 
     def _name_in(self, start: int, end: int) -> str:
         for field in freeform.fields(self.text, start, end):
             if field.name == "name":
                 return freeform.read_options(self.text[field.start : field.end], {"name": ""}).name
         return ""
+
+
+def _complaint(source: str, kind: Any) -> str:
+    """What is wrong with one field of a message, if anything."""
+    with suppress(text_format.ParseError):  # quicker, and required fields may be absent
+        text_format.Parse(source, kind())
+        return ""
+    try:
+        parse_prototxt(source, kind(), "")
+    except DefinitionError as error:
+        return str(error).partition(": ")[2]
+    return ""

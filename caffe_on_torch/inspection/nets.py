@@ -1,6 +1,6 @@
 """Describing a net or a solver from its prototxt, and listing what would stop it from running."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -75,16 +75,18 @@ def survey(
 
 def _describe(definition: NetDefinition, omissions: list[Omission], choices: Choices) -> Report:
     state, rows = survey(definition, omissions, choices)
-    problems = [f"{x.line}: {x.reason}" for x in omissions if not x.layer_type]
+    problems = _listed(x for x in omissions if not x.layer_type)
     problems += [f"{row.entry.place}: {row.problem}" for row in rows if row.problem]
     unknown = [(r.entry.spec.type, r.entry.line) for r in rows if r.entry.spec.type not in LAYERS]
-    problems += str(forks.unknown_types(unknown, LAYERS)).split("\n") if unknown else []
+    *types, advice = str(forks.unknown_types(unknown, LAYERS)).split("\n")
+    problems += types
     if not rows:
         problems.append("There is no layer for this phase, level and stages.")
     with _noting(problems):
         _check_wiring([row.entry for row in rows])
 
-    notes = [
+    notes = [advice] if unknown else []
+    notes += [
         f"{row.entry.place}: {row.entry.spec.python_param.module}."
         f"{row.entry.spec.python_param.layer} was not imported. It must be on PYTHONPATH to run."
         for row in rows
@@ -107,8 +109,8 @@ def _describe(definition: NetDefinition, omissions: list[Omission], choices: Cho
     totals = {key: sum(filter(None, values)) for key, values in sizes.items()}
     if not (is_complete := all(None not in values for values in sizes.values())):
         notes.append(
-            "The totals leave out what cannot be known. To see more, give the shapes of inputs "
-            "or of unknown layers' tops, as in --shape data=1,3,224,224."
+            "A ? cannot be known from this file. To see more, give the shapes of inputs or of "
+            "unknown layers' tops, as in --shape data=1,3,224,224."
         )
     return {
         "name": definition.param.name,
@@ -120,6 +122,17 @@ def _describe(definition: NetDefinition, omissions: list[Omission], choices: Cho
         "notes": notes,
         "problems": problems,
     }
+
+
+def _listed(omissions: Iterable[Omission]) -> list[str]:
+    """Each reason once, at its first line."""
+    lines: dict[str, list[str]] = {}
+    for omission in omissions:
+        lines.setdefault(omission.reason, []).append(omission.line)
+    return [
+        f"{first}{f' and {len(others)} more' if others else ''}: {reason}"
+        for reason, (first, *others) in lines.items()
+    ]
 
 
 def _check_wiring(entries: list[Entry]) -> None:
@@ -141,7 +154,7 @@ def _noting(problems: list[str]) -> Iterator[None]:
 def describe_solver(path: StrPath, choices: Choices) -> Report:
     """Its settings, and the net that it trains."""
     origin, omissions = read_leniently(path, param := schema.SolverParameter())
-    problems = [f"{x.line}: {x.reason}" for x in omissions if x.layer is None]
+    problems = _listed(x for x in omissions if x.layer is None)
     with _noting(problems), located(origin.at("type")):
         upgrade_solver(param)
         SOLVERS.find(param.type)
