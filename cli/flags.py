@@ -194,3 +194,15 @@ def _with_flagfiles(arguments: Sequence[str], open_files: tuple[Path, ...]) -> I
 def split(value: str | None) -> list[str]:
     """A flag that holds a comma list."""
     return [part for part in (value or "").split(",") if part]
+
+
+def shapes(context: click.Context, option: click.Parameter, values: Sequence[str]) -> Any:
+    """The callback of a flag that is given once for each blob, as NAME=N,C,H,W."""
+    given = {}
+    for value in values:
+        name, _, sizes = value.rpartition("=")
+        parts = sizes.replace("x", ",").split(",")
+        if not name or not all(part.strip().isdecimal() and len(part) < 20 for part in parts):
+            raise click.BadParameter(f"{value!r} is not like data=1,3,224,224.")
+        given[name] = tuple(map(int, parts))
+    return given

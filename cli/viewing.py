@@ -27,22 +27,11 @@ def _command(function: Callable[..., None]) -> None:
     COMMANDS.append(click.command(function.__name__)(run))
 
 
-def _shapes(context: click.Context, option: click.Parameter, values: Sequence[str]) -> Any:
-    shapes = {}
-    for value in values:
-        name, _, sizes = value.rpartition("=")
-        parts = sizes.replace("x", ",").split(",")
-        if not name or not all(part.strip().isdecimal() and len(part) < 20 for part in parts):
-            raise click.BadParameter(f"{value!r} is not like data=1,3,224,224.")
-        shapes[name] = tuple(map(int, parts))
-    return shapes
-
-
 _SHAPE = click.option(
     "--shape",
     metavar="BLOB=N,C,H,W",
     multiple=True,
-    callback=_shapes,
+    callback=flags.shapes,
     help="The shape of an input, or of a top that cannot be known. May be repeated.",
 )
 _JSON = click.option("--json/--nojson", help="Print JSON, for scripts.")

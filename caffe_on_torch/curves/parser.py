@@ -7,7 +7,7 @@ from typing import NamedTuple
 from caffe_on_torch.plain import printable
 
 # Windows' C library writes -nan(ind), and before that 1.#QNAN and -1.#INF.
-_NUMBER = r"[-+]?(?:1\.\#[A-Z]+0*|\d+\.?\d*(?:e[-+]?\d+)?|inf|nan(?:\(\w+\))?)"
+_NUMBER = r"[-+]?(?:1\.\#[A-Z]+0*|\d++\.?\d*+(?:e[-+]?\d+)?|inf|nan(?:\(\w+\))?)"
 _MESSAGE = re.compile(
     rf"""(?:^|[:\])])[ \t]*+(?:
         Iteration\ (?P<iteration>\d{{1,18}})(?:\ \([^()]*\))?,\ (?:

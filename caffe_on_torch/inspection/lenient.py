@@ -13,6 +13,8 @@ from caffe_on_torch.proto import freeform, schema
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.text import Origin, parse_prototxt, read_prototxt
 
+_LONGEST_TEXT = 2**22  # so that a file past the parser's limits is still refused quickly
+
 
 @dataclass(frozen=True)
 class Omission:
@@ -29,6 +31,8 @@ def read_leniently(path: StrPath, message: Message) -> tuple[Origin, list[Omissi
     except DefinitionError:
         with reading(path, DefinitionError) as file:
             pruner = _Pruner(file.read_text("utf-8-sig", "surrogateescape"), str(path))
+        if len(pruner.text) > _LONGEST_TEXT:
+            raise
         with suppress(DefinitionError):
             text = pruner.pruned(message.DESCRIPTOR)
             if pruner.omissions:

@@ -62,7 +62,7 @@ def outline(
 class _Walk:
     def __init__(self, given: Mapping[str, Sequence[int]], shapeless: Sequence[str]) -> None:
         self.given = {name: (check_shape(tuple(shape)),) * 2 for name, shape in given.items()}
-        self.shapeless = shapeless
+        self.shapeless, self.stream = shapeless, RandomStream(None)
         self.blobs: dict[str, Trials] = {}
         self.params, self.shared = ParamTable(False), {""}
 
@@ -101,7 +101,7 @@ class _Walk:
         built, errors, is_exact = [], [], trials[0] == trials[1]
         for bottoms in trials[:1] if is_exact else trials:
             try:
-                layer = _weightless(row.entry.spec, is_exact)
+                layer = _weightless(row.entry.spec, self.stream, is_exact)
                 row.entry.check_counts(layer.top_count)
                 built.append((layer, layer.build(*bottoms)))
                 if is_exact:
@@ -118,12 +118,12 @@ class _Walk:
         return sum(blob.numel() for i, blob in enumerate(layer.blobs) if i not in borrowed)
 
 
-def _weightless(spec: Message, is_exact: bool) -> Layer:
+def _weightless(spec: Message, stream: RandomStream, is_exact: bool) -> Layer:
     """A layer whose large blobs have their shapes, but one value each."""
     spec = schema.clone(spec)
     if spec.type == "DummyData":
         spec.dummy_data_param.ClearField("data_filler")  # zeros take no memory until touched
-    layer = layer_class(spec)(spec, RandomStream(None))
+    layer = layer_class(spec)(spec, stream)
 
     def add_blob(shape: Shape, filler: Message | None = None, learned: bool = True) -> Tensor:
         if spec.blobs or math.prod(shape) <= _WORTH_FILLING:
