@@ -29,6 +29,7 @@ def _command(function: Callable[..., None]) -> None:
 
 _SHAPE = click.option(
     "--shape",
+    "--input_shape",
     metavar="BLOB=N,C,H,W",
     multiple=True,
     callback=flags.shapes,

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -96,9 +96,15 @@ def _text_kind(text: str) -> str | None:
     return "solver" if solver > net else "net" if net else None
 
 
-def _hdf5_kind(path: StrPath) -> str:
-    from caffe_on_torch.proto.hdf5 import open_to_read
+@contextmanager
+def open_hdf5(path: StrPath) -> Iterator[Any]:
+    from caffe_on_torch.proto.hdf5 import open_to_read  # h5py is slow to import
 
     with open_to_read(path, "HDF5", CaffeError) as file:
+        yield file
+
+
+def _hdf5_kind(path: StrPath) -> str:
+    with open_hdf5(path) as file:
         groups = {name for name in ("history", "data") if hasattr(file.get(name), "keys")}
     return "solver state" if "history" in groups else "weights" if groups else "HDF5 data"

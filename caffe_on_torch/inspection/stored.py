@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from caffe_on_torch.errors import DataError, WeightsError
 from caffe_on_torch.files import StrPath, reading
-from caffe_on_torch.inspection.kinds import Report
+from caffe_on_torch.inspection.kinds import Report, open_hdf5
 from caffe_on_torch.inspection.statistics import Statistics
 from caffe_on_torch.proto import binary, snapshots
 
@@ -110,15 +110,13 @@ def _read_npy(path: StrPath) -> NDArray[Any]:
 
 
 def _hdf5_data(path: StrPath) -> Report:
-    from caffe_on_torch.proto.hdf5 import open_to_read
-
     rows = []
 
     def visit(name: str, item: Any) -> None:
         if hasattr(item, "dtype") and hasattr(item, "shape"):
             rows.append({"name": str(name), "shape": item.shape, "type": str(item.dtype)})
 
-    with open_to_read(path, "HDF5 data", DataError) as file:
+    with open_hdf5(path) as file:
         file.visititems(visit)
     return {"datasets": rows, "problems": []}
 

@@ -183,6 +183,8 @@ def test_a_drawing_folds_in_place_layers_and_shows_shapes(run):
     text = drawn(run)
     assert {"Convolution 3x3 + BatchNorm", "+ Scale", "5x4x4x5", "AVE Pooling 2x2 /2"} <= set(text)
     assert "Accuracy" in text and "Accuracy" not in drawn(run, "-phase", "TRAIN")
+    assert "2x4x7x7" in drawn(run, "-shape", "data=2,3,9,9")
+    assert drawn(run, "--input-shape=data=2x3x9x9") == drawn(run, "-shape", "data=2,3,9,9")
     assert "(BatchNorm)" in drawn(run, "--blobs", "--rankdir", "LR")
     assert "end the name with a format" in run("draw", "net", "picture", status=1).err
 
