@@ -62,7 +62,10 @@ def _show(report: Mapping[str, Any], as_json: bool) -> None:
 )
 @flags.options("phase", "level", "stage", **_PHASE)
 def inspect(file: str, json: bool, text: bool, shape: Any, stage: str | None, **given: Any) -> None:
-    """Say what is in a net, solver, weights, snapshot, mean or database."""
+    """Say what is in any Caffe file.
+
+    FILE is a net, a solver, weights, a solver state, a mean or a database.
+    """
     if json and text:
         raise click.UsageError("give --json or --text, not both.")
     if text:
@@ -106,7 +109,7 @@ def draw(
 @click.option("--only", metavar="SERIES", multiple=True, help="Such as 'test/*'. May be repeated.")
 @flags.tool_options()
 def plot(logs: Sequence[str], output: str | None, label: Sequence[str], only: Any) -> None:
-    """Plot the loss, scores and rate in training logs, ours or Caffe's.
+    """Plot training logs, ours or Caffe's.
 
     Without -o, print them as CSV. Join the logs of a resumed run with commas: first.log,second.log.
     """
@@ -146,7 +149,7 @@ def compare(
     stage: str | None,
     gpu: str | None,
 ) -> None:
-    """Check a net against blobs dumped from another runtime.
+    """Check a net against another runtime's blobs.
 
     The exit status is 0 if all blobs agree, 2 if any departs, and 1 for bad input.
     """

@@ -66,4 +66,4 @@ def _sample(store: RecordStore, keys: list[bytes], most: int) -> Iterator[Record
 
 def _encoded(record: Record) -> bool:
     fields = wire.fields(memoryview(record[1]))
-    return any(field.number == _ENCODED and field.encoded[-1] for field in fields)
+    return any(field.number == _ENCODED and bytes(field.encoded)[-1] for field in fields)

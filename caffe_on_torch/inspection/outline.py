@@ -6,12 +6,14 @@ depend on it, so a missing database hides the first layer's weights but not the 
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from torch import Tensor
 
 from caffe_on_torch.blob import check_shape
+from caffe_on_torch.data.transformer import read_mean
 from caffe_on_torch.errors import CaffeError
 from caffe_on_torch.layers import LAYERS, Layer
 from caffe_on_torch.layers.convolution import Convolution, Deconvolution
@@ -31,6 +33,7 @@ PartShape: TypeAlias = tuple[int | None, ...] | None
 _ANY_BLOB = ((2, 32, 224, 224), (3, 64, 320, 320))
 _ANY_IMAGE = ((2, 1, 224, 224), (3, 3, 320, 320))
 _WORTH_FILLING = 2**10  # which checks the filler's options
+_MOST_IN_A_TRIAL = 2**48  # a size that is only tried may take a blob past Caffe's limit
 
 
 @dataclass
@@ -129,7 +132,9 @@ def _weightless(spec: Message, stream: RandomStream, is_exact: bool) -> Layer:
         if spec.blobs or math.prod(shape) <= _WORTH_FILLING:
             return Layer.add_blob(layer, shape, filler, learned)
         blob = Layer.add_blob(layer, (0,), filler, learned)
-        blob.data = blob.new_zeros(()).expand(check_shape(shape) if is_exact else shape)
+        if is_exact or math.prod(shape) > _MOST_IN_A_TRIAL:
+            check_shape(shape)
+        blob.data = blob.new_zeros(()).expand(shape)
         return blob
 
     layer.add_blob = add_blob  # type: ignore[method-assign]
@@ -147,16 +152,23 @@ def _guess_tops(spec: Message, bottoms: list[Trials]) -> list[Trials]:
         return tops
     tops = [_filled_in(top, options.batch_size) for top in tops]
     if spec.type in ("Data", "ImageData", "WindowData"):
-        transform = spec.transform_param
-        channels = len(transform.mean_value) if len(transform.mean_value) > 1 else 0
-        if spec.type != "Data":
-            channels = 3 if getattr(options, "is_color", True) else 1
-        sides = (
-            transform.crop_size or getattr(options, f"new_{s}", 0) for s in ("height", "width")
-        )
-        image = _filled_in(_ANY_IMAGE, options.batch_size, channels, *sides)
+        image = _filled_in(_ANY_IMAGE, options.batch_size, *_image_sizes(spec, options))
         tops[:2] = [image, ((options.batch_size,),) * 2]
     return tops
+
+
+def _image_sizes(spec: Message, options: Message) -> list[int]:
+    """The channels, height and width of a data layer's images, with 0 for what is not stated."""
+    transform, sizes = spec.transform_param, [0, 0, 0]
+    with suppress(CaffeError):
+        sizes = sizes if (mean := read_mean(transform)) is None else list(mean.shape)
+    if spec.type != "Data":
+        sizes[0] = 3 if getattr(options, "is_color", True) else 1
+    elif len(transform.mean_value) > 1:
+        sizes[0] = len(transform.mean_value)
+    for axis, side in enumerate(("new_height", "new_width"), 1):
+        sizes[axis] = transform.crop_size or getattr(options, side, 0) or sizes[axis]
+    return sizes
 
 
 def _filled_in(trials: Trials, *sizes: int) -> Trials:

@@ -14,6 +14,8 @@ from caffe import draw
 from caffe.proto import caffe_pb2
 from caffe_on_torch import CaffeError, NetBuilder
 from caffe_on_torch.inspection import inspect
+from caffe_on_torch.proto import binary
+from caffe_on_torch.proto.stored import StoredBlob
 from tests.helpers import conv, data_layer, images, layer, linear, make_lmdb, refused
 from tests.project import NET, write_project
 from tests.viewing.names import AWKWARD, written
@@ -118,6 +120,14 @@ def test_a_crop_and_means_give_the_shape_of_absent_data():
     transform = "crop_size: 8 mean_value: [1, 2, 3]"
     report, rows = described(data_layer(transform=transform) + linear("data", "y"))
     assert rows["data"]["shapes"] == [(4, 3, 8, 8), (4,)] and report["complete"]
+    binary.write_blob("mean", StoredBlob(images(1).astype("f4"), legacy=True))
+    rows = described(data_layer(transform='mean_file: "mean"'))[1]
+    assert rows["data"]["shapes"][0] == (4, 3, 6, 7)
+
+
+def test_sizes_past_all_limits_after_an_unknown_layer_are_unknown():
+    vast = conv("x", "y", 2**31, "kernel_size: 1000000")
+    assert described(layer("Mine", "", "x") + vast)[1]["y"]["parameters"] is None
 
 
 def test_python_layers_are_never_imported(monkeypatch, run):
