@@ -6,7 +6,17 @@ from pathlib import Path
 import click
 import torch
 
-from benchmarks import detectors, layers, models, nets, second_group, sources, whole_run
+from benchmarks import (
+    detectors,
+    layers,
+    models,
+    nets,
+    scaling,
+    second_group,
+    sources,
+    weights,
+    whole_run,
+)
 from benchmarks.contestants import Bench
 from benchmarks.projects import Project
 
@@ -20,6 +30,8 @@ TITLES = {
     "detectors": f"Detectors with their post-processing, {UNITS}",
     "memory": f"Training at a larger batch, {UNITS}",
     "lenet": "The stock LeNet solver, 10,000 iterations, whole process.",
+    "weights": "CaffeNet's weights.",
+    "scaling": "Ten times the work.",
     "layers": "One layer, forward and backward, in ms.",
     "sources": "Data sources alone.",
     "start": "Start-up.",
@@ -59,6 +71,8 @@ def main(reference, opencv4, zoo, device, tables, names, seconds):
         "detectors": of_nets(False, detectors.PROJECTS),
         "memory": of_nets(True, {"ResNet-50": larger}),
         "lenet": zoo and bench.reference and partial(whole_run.stock_lenet, zoo, bench),
+        "weights": partial(weights.table, bench),
+        "scaling": partial(scaling.table, bench),
         "layers": partial(layers.table, bench.reference, seconds),
         "sources": partial(sources.table, bench.reference, seconds),
         "start": partial(whole_run.start_up, bench),

@@ -98,9 +98,9 @@ def _text_kind(text: str) -> str | None:
 
 @contextmanager
 def open_hdf5(path: StrPath) -> Iterator[Any]:
-    from caffe_on_torch.proto.hdf5 import open_to_read  # h5py is slow to import
+    from caffe_on_torch.proto import hdf5_checks  # h5py is slow to import
 
-    with open_to_read(path, "HDF5", CaffeError) as file:
+    with hdf5_checks.reading_hdf5(path, "HDF5", CaffeError), hdf5_checks.open_checked(path) as file:
         yield file
 
 
