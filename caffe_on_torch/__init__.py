@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that `cot --help` and `caffe_on_torch.proto` do not wait for torch.
 _HOMES = {
     "Blob": "blob",
+    "export_model": "export.exporter",
     "Layer": "layers",
     "register_layer": "layers",
     "BlobRunner": "net",
@@ -31,6 +32,7 @@ __all__ = [
     "Net",
     "NetBuilder",
     "Solver",
+    "export_model",
     "load",
     "read_weights",
     "register_layer",
@@ -39,6 +41,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from caffe_on_torch.blob import Blob
+    from caffe_on_torch.export.exporter import export_model
     from caffe_on_torch.layers import Layer, register_layer
     from caffe_on_torch.net import BlobRunner, Net, NetBuilder, load, read_weights
     from caffe_on_torch.solvers import Action, Solver, register_solver

@@ -20,8 +20,9 @@ blobs are Caffe's; [caffe.proto](../caffe_on_torch/proto/caffe.proto) and
 [forks.proto](../caffe_on_torch/proto/forks.proto) list the options. Any other type is an error that
 names it, until you [add it](own-layers.md).
 
-The last column says what judged each layer's values. Caffe 1.0 also judged gradients. OpenCV has
+"Tested against" says what judged each layer's values. Caffe 1.0 also judged gradients. OpenCV has
 none, so for the [forks' layers](forks.md) they come from plain loops written from the formulas.
+"Export" says whether the layer goes into [`.onnx`, `.py` and `.pt2` files](export.md).
 """
 # tests/layers/test_registry.py checks these against the recorded answers.
 BY_CAFFE = BVLC_TYPES.keys() - {"Clip", "Swish"} | {"DepthwiseConvolution"}
@@ -29,6 +30,18 @@ BY_OPENCV = {
     *("Axpy", "ConvolutionDepthwise", "DetectionOutput", "Interp", "Normalize", "NormalizeBBox"),
     *("Permute", "PriorBox", "Proposal", "PSROIPooling", "ReLU6", "Reorg", "ROIPooling"),
     *("ShuffleChannel", "Upsample"),
+}
+
+_DATA = ("Data", "DenseImageData", "HDF5Data", "ImageData", "MemoryData", "WindowData")
+# Why a type has no part in an exported model. tests/export exports every other one.
+NOT_EXPORTED = {
+    **dict.fromkeys(_DATA, "Becomes an input"),
+    **{name: "Left out: it scores" for name, kind in LAYERS.items() if kind.is_loss},
+    "Accuracy": "Left out: it scores",
+    "BoxAnnotatorOHEM": "Left out: it reads a loss",
+    "HDF5Output": "Left out: it has no top",
+    "Silence": "Left out: it has no top",
+    "Python": "Refused: it computes in NumPy",
 }
 
 
@@ -61,14 +74,15 @@ def row(name: str) -> str:
     kinds = classes_of(name) if name in FORK_TYPES else [kind]
     bottoms, tops = span([k.num_bottoms for k in kinds]), span([k.num_tops for k in kinds])
     cells = [f"[{name}]({source})", count(bottoms), count(tops), summary, reference(name)]
+    cells.append(NOT_EXPORTED.get(name, "Yes"))
     return f"| {' | '.join(cells)} |"
 
 
 def page() -> str:
     lines = [INTRODUCTION.format(count=len(BVLC_TYPES) + len(FORK_TYPES))]
     for title, names in (("BVLC Caffe", BVLC_TYPES), ("Forks", FORK_TYPES)):
-        lines += [f"## {title}", "", "| Type | Bottoms | Tops | What it does | Tested against |"]
-        lines += ["|---|---|---|---|---|", *map(row, sorted(names, key=str.lower)), ""]
+        lines += [f"## {title}", "", "| Type | Bottoms | Tops | What it does | Tested against | Export |"]
+        lines += ["|---|---|---|---|---|---|", *map(row, sorted(names, key=str.lower)), ""]
     return "\n".join(lines)
 
 

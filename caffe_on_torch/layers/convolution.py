@@ -45,7 +45,7 @@ class _Sliding(Layer):
         # one output, as if it went on with zeros (conv_layer.cpp).
         sizes = zip(x.shape[x.ndim - len(self.pad) :], self.pad, self.extent, strict=True)
         short = [extent - size - 2 * pad for size, pad, extent in sizes]
-        if not torch.compiler.is_exporting() and max(short, default=0) > 0:
+        if not torch.compiler.is_exporting() and any(missing > 0 for missing in short):
             return _pad(x, [(0, max(missing, 0)) for missing in short])
         return x
 

@@ -130,7 +130,8 @@ def check_operand(bottom: Shape, operand: Shape, axis: int) -> None:
 
 def align(operand: Tensor, x: Tensor, axis: int) -> Tensor:
     """Caffe lines an operand up with `axis`; torch broadcasts from the last axis."""
-    if not torch.compiler.is_compiling() and operand.numel() == x.numel():
+    eager_learning = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    if eager_learning and operand.numel() == x.numel():
         operand = with_own_gradient(operand)
     if operand.ndim == 0:
         return operand

@@ -27,9 +27,9 @@ class Windows(NamedTuple):
         """How many windows Caffe places along each axis (pooling_layer.cpp)."""
         counts = []
         for n, kernel, stride, pad in zip(size, self.kernel, self.stride, self.pad, strict=True):
-            count = (n + 2 * pad - kernel + (stride - 1 if self.ceil else 0)) // stride + 1
+            slack = 2 * pad - kernel + (stride - 1 if self.ceil else 0)
             # Only with padding does Caffe drop a last window that starts past the input.
-            counts.append(count - 1 if any(self.pad) and (count - 1) * stride >= n + pad else count)
+            counts.append((n + (min(slack, pad - 1) if any(self.pad) else slack)) // stride + 1)
         return tuple(counts)
 
     def empty(self, size: Shape) -> Shape:

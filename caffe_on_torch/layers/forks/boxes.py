@@ -18,9 +18,16 @@ def on_host(tensor: Tensor) -> Array:
     return tensor.detach().to("cpu", torch.promote_types(tensor.dtype, torch.float32)).numpy()
 
 
+def library(values: object) -> Any:
+    """NumPy or torch, for arithmetic that runs on arrays and is exported on tensors."""
+    return np if isinstance(values, np.ndarray) else torch
+
+
 def round_half_away(values: Array) -> Array:
     """C's `round`. NumPy's sends halves to the even side."""
-    return np.trunc(values + np.copysign(0.5, values.astype(np.float64))).astype(values.dtype)
+    trunc = library(values).trunc
+    whole = trunc(values)
+    return whole + trunc((values - whole) * 2)
 
 
 def _overlaps(first: Array, second: Array, pixel: int) -> Array:

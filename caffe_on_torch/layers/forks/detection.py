@@ -9,7 +9,7 @@ from torch import Tensor
 
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers.base import Layer, register_layer
-from caffe_on_torch.layers.forks.boxes import Array, on_host, round_half_away, suppress
+from caffe_on_torch.layers.forks.boxes import Array, library, on_host, round_half_away, suppress
 from caffe_on_torch.layers.forks.checks import four_axes
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.stored import Shape
@@ -27,10 +27,10 @@ def _as_top(values: Array, like: Tensor) -> Tensor:
 
 def _moved(boxes: Array, deltas: Array, pixel: int = 0) -> Array:
     """Boxes with their centres shifted by a share of their size, and sizes scaled by exp."""
-    sizes = boxes[:, 2:] - boxes[:, :2] + pixel
-    centres = boxes[:, :2] + sizes / 2 + deltas[:, :2] * sizes
-    halves = sizes * np.exp(deltas[:, 2:]) / 2
-    return np.concatenate([centres - halves, centres + halves], 1)
+    sizes = boxes[..., 2:] - boxes[..., :2] + pixel
+    centres = boxes[..., :2] + sizes / 2 + deltas[..., :2] * sizes
+    halves = sizes * library(deltas).exp(deltas[..., 2:]) / 2
+    return library(deltas).concatenate([centres - halves, centres + halves], -1)
 
 
 @register_layer("DetectionOutput")
@@ -98,7 +98,7 @@ class DetectionOutput(Layer):
                 continue
             offsets = deltas[index, prior, label % self.boxes_per_prior]
             with np.errstate(all="ignore"):
-                boxes = self._decode(anchors[prior], variances[prior], offsets)
+                boxes = self.decode(anchors[prior], variances[prior], offsets)
                 kept = self._survivors(boxes, label)
             kept = kept[np.argsort(label[kept], kind="stable")]
             columns = [np.full(len(kept), index), label[kept], score[kept], boxes[kept]]
@@ -124,11 +124,11 @@ class DetectionOutput(Layer):
         chosen = chosen[_best_first(scores.take(chosen))]
         return (*np.divmod(chosen, scores.shape[1]), scores.take(chosen))
 
-    def _decode(self, anchors: Array, variances: Array, offsets: Array) -> Array:
+    def decode(self, anchors: Array, variances: Array, offsets: Array) -> Array:
         if self.uses_variance:
             offsets = offsets * variances
         if self.code_type == "CORNER_SIZE":
-            offsets = offsets * np.tile(anchors[:, 2:] - anchors[:, :2], 2)
+            offsets = offsets * (anchors[..., [2, 3, 2, 3]] - anchors[..., [0, 1, 0, 1]])
         boxes = _moved(anchors, offsets) if self.code_type == "CENTER_SIZE" else anchors + offsets
         return boxes.clip(0, 1) if self.clip else boxes
 
@@ -189,18 +189,21 @@ class Proposal(Layer):
 
     def forward(self, scores: Tensor, deltas: Tensor, info: Tensor) -> tuple[Tensor, ...]:
         param = self.spec.proposal_param
-        height, width, *scale = on_host(info).ravel()[:4]
         # Cells row by row, and in each its anchors.
         score = on_host(scores[0, len(self.anchors) :].permute(1, 2, 0)).ravel()
         offsets = on_host(deltas[0].permute(1, 2, 0)).reshape(-1, 4)
         y, x = np.indices(scores.shape[2:], offsets.dtype).reshape(2, -1, 1) * param.feat_stride
         anchors = (np.stack([x, y, x, y], -1) + self.anchors).reshape(-1, 4)
         with np.errstate(all="ignore"):
-            boxes = np.minimum(_moved(anchors, offsets, 1), [width - 1, height - 1] * 2).clip(0)
-            sizes = boxes[:, 2:] - boxes[:, :2] + 1
-            score = score * (sizes >= param.min_size * np.array([scale[-1], scale[0]])).all(1)
+            boxes, score = self.decode(anchors, offsets, score, on_host(info).ravel())
             best = _first(score, param.pre_nms_topn)
             threshold = np.array([param.nms_thresh], np.float32)
             best = best[suppress(boxes[best], threshold, param.post_nms_topn, pixel=1)]
         tops = [np.pad(boxes[best], [(0, 0), (1, 0)]), score[best]]
         return tuple(_as_top(top, scores) for top in tops[: self.top_count])
+
+    def decode(self, anchors: Array, offsets: Array, score: Array, info: Array) -> tuple[Array, ...]:
+        """The boxes, cut to the image, and their scores, which are 0 for those too small."""
+        boxes = library(info).minimum(_moved(anchors, offsets, 1), info[[1, 0, 1, 0]] - 1).clip(0)
+        least = self.spec.proposal_param.min_size * info[[min(len(info) - 1, 3), 2]]
+        return boxes, score * (boxes[:, 2:] - boxes[:, :2] + 1 >= least).all(1)

@@ -56,14 +56,19 @@ class PriorBox(Layer):
         height, width = features.shape[2:]
         size = self.image_size if image is None else self.image_size or image.shape[:1:-1]
         step = self.step or (size[0] / width, size[1] / height)
-        top = self.corners.new_empty(2, height, width, *self.corners.shape)
+        like, planes = self.corners, []
         for axis, cells in enumerate((width, height)):
-            cell = torch.arange(cells, dtype=top.dtype, device=top.device)[:, None, None]
+            cell = torch.arange(cells, dtype=like.dtype, device=like.device)[:, None, None]
             centres = (cell + self.offsets[:, axis::2]) * step[axis]
             sides = (centres + self.corners[:, axis::2]) / size[axis]
-            top[0, ..., axis::2] = (sides.clamp(0, 1) if self.clip else sides).unsqueeze(axis)
-        top[1] = self.variances
-        return top.reshape(1, 2, -1)
+            planes.append((sides.clamp(0, 1) if self.clip else sides).unsqueeze(axis))
+        # Each axis has its own two of a box's four columns, and zeros in the others.
+        across, down = (
+            torch.stack([sides, torch.zeros_like(sides)][:: 1 - 2 * axis], -1).flatten(-2)
+            for axis, sides in enumerate(planes)
+        )
+        boxes = across + down
+        return torch.stack([boxes, self.variances.expand_as(boxes)]).reshape(1, 2, -1)
 
 
 def _pair(param: Message, both: str, across: str, down: str) -> tuple[float, ...]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from caffe_on_torch.errors import DataError, DefinitionError
 from caffe_on_torch.layers.base import Layer, register_layer
 from caffe_on_torch.layers.data import positive
-from caffe_on_torch.layers.forks.boxes import Array, on_host, round_half_away
+from caffe_on_torch.layers.forks.boxes import Array, library, on_host, round_half_away
 from caffe_on_torch.layers.forks.checks import check_channels, four_axes
 from caffe_on_torch.proto.stored import Shape
 
@@ -31,7 +31,7 @@ class _RegionPooling(Layer):
     needs_host = True
     bins: Shape
 
-    def _edges(self, low: Array, high: Array, bins: int) -> tuple[Array, Array]:
+    def edges(self, low: Array, high: Array, bins: int) -> tuple[Array, Array]:
         """Along one axis, by region and bin: the first pixel, and the one after the last."""
         raise NotImplementedError
 
@@ -44,8 +44,8 @@ class _RegionPooling(Layer):
                 f"a region is not finite, or is not in one of the {images} images. "
                 "Each row must be image, x1, y1, x2, y2."
             )
-        top, bottom = np.clip(self._edges(y1, y2, self.bins[0]), 0, height).astype(int)[..., None]
-        left, right = np.clip(self._edges(x1, x2, self.bins[1]), 0, width).astype(int)[:, :, None]
+        top, bottom = np.clip(self.edges(y1, y2, self.bins[0]), 0, height).astype(int)[..., None]
+        left, right = np.clip(self.edges(x1, x2, self.bins[1]), 0, width).astype(int)[:, :, None]
         plane = image.astype(int)[..., None]
         if by_bin:
             plane = plane * math.prod(self.bins) + np.arange(math.prod(self.bins)).reshape(
@@ -85,10 +85,10 @@ class ROIPooling(_RegionPooling):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         return [(_count_regions(bottoms[1]), four_axes(bottoms[0])[1], *self.bins)]
 
-    def _edges(self, low: Array, high: Array, bins: int) -> tuple[Array, Array]:
+    def edges(self, low: Array, high: Array, bins: int) -> tuple[Array, Array]:
         low, high = round_half_away(low * self.scale), round_half_away(high * self.scale)
-        cuts = np.arange(bins + 1, dtype=low.dtype) * ((high - low + 1).clip(1) / bins)
-        return low + np.floor(cuts[:, :-1]), low + np.ceil(cuts[:, 1:])
+        cuts = library(low).arange(bins + 1, dtype=low.dtype) * ((high - low + 1).clip(1) / bins)
+        return low + library(low).floor(cuts[:, :-1]), low + library(low).ceil(cuts[:, 1:])
 
     def forward(self, x: Tensor, rois: Tensor) -> Tensor:
         table = x.permute(0, 2, 3, 1).flatten(0, 2).contiguous()
@@ -108,10 +108,10 @@ class PSROIPooling(_RegionPooling):
         check_channels(four_axes(bottoms[0]), self.channels * math.prod(self.bins))
         return [(_count_regions(bottoms[1]), self.channels, *self.bins)]
 
-    def _edges(self, low: Array, high: Array, bins: int) -> tuple[Array, Array]:
+    def edges(self, low: Array, high: Array, bins: int) -> tuple[Array, Array]:
         low, high = round_half_away(low) * self.scale, (round_half_away(high) + 1) * self.scale
-        cuts = np.arange(bins + 1, dtype=low.dtype) * ((high - low).clip(0.1) / bins) + low
-        return np.floor(cuts[:, :-1]), np.ceil(cuts[:, 1:])
+        cuts = library(low).arange(bins + 1, dtype=low.dtype) * ((high - low).clip(0.1) / bins) + low
+        return library(low).floor(cuts[:, :-1]), library(low).ceil(cuts[:, 1:])
 
     def forward(self, x: Tensor, rois: Tensor) -> Tensor:
         table = x.unflatten(1, (self.channels, -1)).movedim(1, -1).flatten(0, 3).contiguous()

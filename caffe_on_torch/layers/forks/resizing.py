@@ -80,7 +80,7 @@ class Unpooling(Layer):
         # Overlapping windows can name one place twice. The last value stays, and all get its diff.
         order = torch.arange(places.shape[2], device=x.device, dtype=torch.int32).expand_as(places)
         last = order.new_zeros(*x.shape[:2], height * width)
-        last.scatter_reduce_(2, places, order, "amax")
+        last = last.scatter_reduce_(2, places, order, "amax")
         values = with_gradient_of(values, values.where(last.gather(2, places) == order, 0))
         top = values.new_zeros(last.shape).scatter_add(2, places, values)
         return top.unflatten(2, (height, width))
