@@ -8,6 +8,7 @@ from torch import Tensor
 
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.export.tracing import Axes
+from caffe_on_torch.layers.forks.regions import PSROIPooling, ROIPooling
 from caffe_on_torch.layers.recurrent import LSTMUnit, Recurrent
 from caffe_on_torch.net.graph import Graph
 from caffe_on_torch.proto.stored import Shape
@@ -60,20 +61,23 @@ def _counts(graph: Graph) -> Groups:
     """The batch, and the first axis of any input that has a count of its own, such as regions."""
     declared = {name: shape for name, shape in _declared(graph).items() if shape}
     first = next(iter(declared.values()), ())
-    lists = {
-        graph.values[node.bottoms[1]].name
-        for node in graph.nodes
-        if node.layer and hasattr(node.layer, "bins")
+    regions = {
+        node.bottoms[1] for node in graph.nodes if isinstance(node.layer, ROIPooling | PSROIPooling)
     }
-    candidates = [[(x, 0) for x in declared if declared[x][0] == first[0] and x not in lists]]
+    batch = [
+        (name, 0)
+        for name, shape in declared.items()
+        if shape[0] == first[0] and graph.inputs[name] not in regions
+    ]
     if any(isinstance(node.layer, Recurrent | LSTMUnit) for node in graph.nodes):
-        candidates = [[(name, 1) for name, shape in declared.items() if len(shape) > 1]]
+        # Time comes first, but for a static input.
+        static = {x.bottoms[2] for x in graph.nodes if getattr(x.layer, "has_static", False)}
+        batch = [(x, int(graph.inputs[x] not in static)) for x in declared if len(declared[x]) > 1]
     groups: Groups = {}
-    if _allows(graph, candidates[0], (1, 2, 3)):
-        groups["batch"] = candidates[0], (1, 2, 3)
-    taken = {name for name, _ in candidates[0]}
+    if _allows(graph, batch, (1, 2, 3)):
+        groups["batch"] = batch, (1, 2, 3)
     for name in declared:
-        if name not in taken and _allows(graph, [(name, 0)], (4, 5, 7)):
+        if name not in dict(batch) and _allows(graph, [(name, 0)], (4, 5, 7)):
             groups[f"{name}_count"] = [(name, 0)], (4, 5, 7)
     return groups
 
