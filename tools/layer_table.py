@@ -81,7 +81,11 @@ def row(name: str) -> str:
 def page() -> str:
     lines = [INTRODUCTION.format(count=len(BVLC_TYPES) + len(FORK_TYPES))]
     for title, names in (("BVLC Caffe", BVLC_TYPES), ("Forks", FORK_TYPES)):
-        lines += [f"## {title}", "", "| Type | Bottoms | Tops | What it does | Tested against | Export |"]
+        lines += [
+            f"## {title}",
+            "",
+            "| Type | Bottoms | Tops | What it does | Tested against | Export |",
+        ]
         lines += ["|---|---|---|---|---|---|", *map(row, sorted(names, key=str.lower)), ""]
     return "\n".join(lines)
 

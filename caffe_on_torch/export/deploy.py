@@ -112,7 +112,9 @@ def _without_scoring(entries: list[Entry], notes: list[str]) -> tuple[list[Entry
                 pass
             elif kind := _ACTIVATIONS.get(spec.type):
                 top = spec.top[1] if len(spec.top) > 1 else names.new("prob")
-                layer = schema.LayerParameter(name=top, type=kind, bottom=spec.bottom[:1], top=[top])
+                layer = schema.LayerParameter(
+                    name=top, type=kind, bottom=spec.bottom[:1], top=[top]
+                )
                 if kind == "Softmax":
                     own = spec.infogain_loss_param if "Info" in spec.type else spec.softmax_param
                     layer.softmax_param.axis = own.axis

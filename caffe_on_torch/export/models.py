@@ -3,12 +3,10 @@
 import math
 import tempfile
 from collections.abc import Sequence
-
 from pathlib import Path
 
 import torch
 from torch import Tensor
-
 
 from caffe_on_torch.export.formats import FORMATS, Format, Tensors
 from caffe_on_torch.export.report import Exported
@@ -22,7 +20,15 @@ from caffe_on_torch.net.passes.splits import drop_splits
 
 TOLERANCE = 1e-4
 # Where rounding can change a choice, and with it any later value.
-_CHOICES = ("best_first", "gt_", "max", "sort", "nonzero", "max_in_boxes", "max_pool2d_with_indices")
+_CHOICES = (
+    "best_first",
+    "gt_",
+    "max",
+    "sort",
+    "nonzero",
+    "max_in_boxes",
+    "max_pool2d_with_indices",
+)
 
 
 @torch.no_grad()
@@ -96,7 +102,13 @@ def relative_error(ours: Tensor, theirs: Tensor) -> float:
 
 
 def _by_layer(
-    net: Net, traced: Trace, write: Format, example: Tensors, inputs: Tensors, files: int, error: float
+    net: Net,
+    traced: Trace,
+    write: Format,
+    example: Tensors,
+    inputs: Tensors,
+    files: int,
+    error: float,
 ) -> tuple[float, str]:
     """The outputs differ. Name the layer at fault, or else show that rounding is the cause."""
     with tempfile.TemporaryDirectory() as folder:

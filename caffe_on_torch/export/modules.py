@@ -9,7 +9,9 @@ from caffe_on_torch.export.symbols import Symbol, Training, symbols_in
 
 def _new(kind: str, *args: Any, **options: tuple[Any, Any]) -> str:
     """A constructor's call. Each option is its value, and the default at which it is left out."""
-    given = {key: _short(value) for key, (value, usual) in options.items() if _short(value) != usual}
+    given = {
+        key: _short(value) for key, (value, usual) in options.items() if _short(value) != usual
+    }
     texts = [*(literal(_short(x)) for x in args), *(f"{k}={literal(x)}" for k, x in given.items())]
     return f"nn.{kind}({', '.join(texts)})"
 
@@ -50,7 +52,9 @@ def _max_pool(
     return _new("MaxPool2d", kernel, stride=(stride, None), **options)
 
 
-def _avg_pool(x: Any, kernel: Any, stride: Any, pad: Any, ceil: bool, count_include_pad: bool) -> str:
+def _avg_pool(
+    x: Any, kernel: Any, stride: Any, pad: Any, ceil: bool, count_include_pad: bool
+) -> str:
     options = {"ceil_mode": (ceil, False), "count_include_pad": (count_include_pad, True)}
     return _new("AvgPool2d", kernel, stride=(stride, None), padding=(pad, 0), **options)
 
@@ -59,7 +63,11 @@ def _batch_norm(x: Any, mean: Any, variance: Any, weight: Any, *others: Any) -> 
     _, training, momentum, eps = others
     if not (isinstance(training, Training) and 2 <= x.ndim <= 5):
         return None  # the module's statistics always follow the phase
-    options = {"eps": (eps, 1e-5), "momentum": (momentum, 0.1), "affine": (bool(weight is not None), True)}
+    options = {
+        "eps": (eps, 1e-5),
+        "momentum": (momentum, 0.1),
+        "affine": (bool(weight is not None), True),
+    }
     return _new(f"BatchNorm{max(x.ndim - 2, 1)}d", mean.shape[0], **options)
 
 

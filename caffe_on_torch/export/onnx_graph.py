@@ -94,7 +94,9 @@ class Writer:
         try:
             inspect.signature(converter).bind(self, *symbol.args, **symbol.kwargs)  # type: ignore[arg-type]
         except TypeError:
-            raise unsupported(symbol.name + (" with these arguments" if converter else "")) from None
+            raise unsupported(
+                symbol.name + (" with these arguments" if converter else "")
+            ) from None
         assert converter is not None
         outer, self.result = self.result, symbol
         made = converter(self, *symbol.args, **symbol.kwargs)
@@ -222,7 +224,9 @@ def _model(
                 # Pooling can make the examples' sizes equal by chance.
                 certain = is_input or label not in ("height", "width")
                 size = label if label and certain else f"{name}_{axis}"
-            shape.append(trace.axes[name].get(axis, size) if is_input and name in trace.axes else size)
+            shape.append(
+                trace.axes[name].get(axis, size) if is_input and name in trace.axes else size
+            )
         return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
 
     model = helper.make_model(

@@ -43,7 +43,9 @@ CONVERTERS.update(
     relu=lambda g, x, inplace=False: g.op("Relu", x),
     relu6=lambda g, x, inplace=False: x.clamp(0, 6),
     hardtanh=lambda g, x, min_val, max_val, inplace: x.clamp(min_val, max_val),
-    leaky_relu=lambda g, x, negative_slope, inplace: g.op("LeakyRelu", x, alpha=1.0 * negative_slope),
+    leaky_relu=lambda g, x, negative_slope, inplace: g.op(
+        "LeakyRelu", x, alpha=1.0 * negative_slope
+    ),
     elu=lambda g, x, alpha, inplace: g.op("Elu", x, alpha=float(alpha)),
     silu=lambda g, x, inplace: x * x.sigmoid(),
     prelu=lambda g, x, slopes: g.op("PRelu", x, slopes.reshape(-1, *[1] * (x.ndim - 2))),
@@ -81,9 +83,9 @@ def _binary(kind: str, g: Writer, a: Any, b: Any) -> Any:
 
 
 for _names, _kind in {
-    **{"mul": "Mul", "truediv div": "Div", "pow": "Pow", "minimum": "Min", "maximum": "Max"},
-    **{"lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual", "eq": "Equal"},
-    **{"and": "And", "or": "Or", "matmul mm bmm": "MatMul"},
+    "mul": "Mul", "truediv div": "Div", "pow": "Pow", "minimum": "Min", "maximum": "Max",
+    "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual", "eq": "Equal",
+    "and": "And", "or": "Or", "matmul mm bmm": "MatMul",
 }.items():
     CONVERTERS.update(dict.fromkeys(_names.split(), partial(_binary, _kind)))
 CONVERTERS["ne"] = lambda g, a, b: ~(a == b)

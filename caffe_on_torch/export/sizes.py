@@ -93,7 +93,9 @@ def _image(graph: Graph) -> Groups:
     def varying(size: Shape) -> list[bool] | None:
         shapes = _shapes(graph, axes, {"height": size[0], "width": size[1]})
         pairs = zip(shapes or (), graph.values, strict=False)
-        return shapes and [a != b for new, old in pairs for a, b in zip(new, old.shape, strict=True)]  # type: ignore[return-value]
+        return shapes and [
+            a != b for new, old in pairs for a, b in zip(new, old.shape, strict=True)
+        ]  # type: ignore[return-value]
 
     # Every size that can change must differ between the traced examples, or it is taken for fixed.
     far = varying((height + 1024, width + 2048)) or varying((height * 4, width * 8))

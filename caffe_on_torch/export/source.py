@@ -171,7 +171,9 @@ class _Writer:
         setup = ["super().__init__()"]
         for name, tensor in tensors.items():
             alike = len({x.shape for x in tensors.values()}) == 1
-            shapes[argument := "shape" if alike else shape_names.new(f"{name}_shape")] = tensor.shape
+            shapes[argument := "shape" if alike else shape_names.new(f"{name}_shape")] = (
+                tensor.shape
+            )
             dtype = "" if str(tensor.dtype) == "torch.float32" else f", dtype={tensor.dtype}"
             kind = "Parameter" if isinstance(tensor, nn.Parameter) else "Buffer"
             setup.append(f"self.{name} = nn.{kind}(torch.zeros({argument}{dtype}))")
@@ -183,7 +185,9 @@ class _Writer:
         if key not in self._by_body:
             name = self._by_body[key] = self._class_names.new(key[0])
             self.classes[name] = f"class {name}(nn.Module):\n{key[1]}\n"
-        sizes = (literal(shape[0] if len(shape) == 1 else tuple(shape)) for shape in shapes.values())
+        sizes = (
+            literal(shape[0] if len(shape) == 1 else tuple(shape)) for shape in shapes.values()
+        )
         return f"{self._by_body[key]}({', '.join(sizes)})"
 
 

@@ -196,5 +196,3 @@ def _ps_roi_pooling(layer: Any, x: Any, rois: Any) -> Any:
     planes = x.unflatten(1, (layer.channels, *layer.bins)).movedim(0, 3).flatten(3, 4)
     across = torch.einsum("rih,cijhw->rcijw", rows, planes)
     return (across * shares(left, right, width)[:, None, None]).sum(4)
-
-

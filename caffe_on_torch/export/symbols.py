@@ -17,8 +17,8 @@ from torch import Tensor
 from caffe_on_torch.errors import DefinitionError
 
 OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%"},
-    **{"pow": "**", "matmul": "@", "and": "&", "or": "|"},
+    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%",
+    "pow": "**", "matmul": "@", "and": "&", "or": "|",
 }
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _READS_VALUES = ("item", "tolist", "numpy", "cpu")
@@ -217,7 +217,9 @@ def weight(name: str, tensor: Tensor) -> Traced:
 def placeholder(examples: list[Tensor], like: Traced | None = None) -> Traced:
     """A net's input, or a layer's view of the top `like`."""
     symbol = Traced("input", (), {}, examples)
-    symbol.constant, symbol.ragged = (False, False) if like is None else (like.constant, like.ragged)
+    symbol.constant, symbol.ragged = (
+        (False, False) if like is None else (like.constant, like.ragged)
+    )
     return symbol
 
 

@@ -102,7 +102,9 @@ def _trace_node(node: Node, bottoms: list[Traced], learns: bool) -> Step:
         tops = _run(layer, layer.training if layer.phase_is_fixed else phase, given)
         if any(map(_is_random, history(tops))):
             raise NotExportable("it draws random numbers in TEST, so no export could be checked.")
-        return Step(node, bottoms, tops, _run(layer, True, given) if learns and phase.asked else None)
+        return Step(
+            node, bottoms, tops, _run(layer, True, given) if learns and phase.asked else None
+        )
 
 
 def _run(layer: Any, training: Any, bottoms: list[Traced]) -> list[Traced]:

@@ -8,11 +8,11 @@ import onnxruntime
 import torch
 
 import caffe_on_torch as cot
-from tools.layer_table import NOT_EXPORTED
 from tests.layer_cases import CASES as COMMON
 from tests.layer_cases import CONT, HIDDEN, IMAGE, STEPS, type_of
 from tests.parity import labels, one_layer, seed_weights
 from tests.reference.packing import seeded
+from tools.layer_table import NOT_EXPORTED
 
 _ROIS = np.float32([[0, 0, 0, 5, 5], [1, 1.5, 2, 9, 3], [1, 7, 7, 9, 9], [0, -3, 1, 2.5, 4]])
 _CORNERS = seeded((40, 2), 1, 0, 0.6)
@@ -94,9 +94,7 @@ _MORE = {
     "DetectionOutput, nothing found": _detection("confidence_threshold: 2"),
 }
 CASES = {
-    case: value
-    for case, value in (COMMON | _MORE).items()
-    if type_of(case) not in NOT_EXPORTED
+    case: value for case, value in (COMMON | _MORE).items() if type_of(case) not in NOT_EXPORTED
 }
 
 

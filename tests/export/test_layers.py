@@ -50,7 +50,9 @@ def test_pooling_rounds_as_caffe_does_at_every_size(case, suffix):
 def test_constant_dummy_data_stays_in_the_net(suffix):
     dummy = "dummy_data_param { shape { dim: 3 } data_filler { value: 2 } }"
     write_net(
-        input_layer({"x": (1, 3)}) + layer("DummyData", "", "two", dummy) + layer("Bias", "x two", "y")
+        input_layer({"x": (1, 3)})
+        + layer("DummyData", "", "two", dummy)
+        + layer("Bias", "x two", "y")
     )
     x = np.float32([[1, 2, 3], [4, 5, 6]])
     assert_close(runner(export(suffix).files[0])({"x": x}), {"y": x + 2})

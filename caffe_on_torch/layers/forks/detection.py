@@ -202,7 +202,9 @@ class Proposal(Layer):
         tops = [np.pad(boxes[best], [(0, 0), (1, 0)]), score[best]]
         return tuple(_as_top(top, scores) for top in tops[: self.top_count])
 
-    def decode(self, anchors: Array, offsets: Array, score: Array, info: Array) -> tuple[Array, ...]:
+    def decode(
+        self, anchors: Array, offsets: Array, score: Array, info: Array
+    ) -> tuple[Array, ...]:
         """The boxes, cut to the image, and their scores, which are 0 for those too small."""
         boxes = library(info).minimum(_moved(anchors, offsets, 1), info[[1, 0, 1, 0]] - 1).clip(0)
         least = self.spec.proposal_param.min_size * info[[min(len(info) - 1, 3), 2]]

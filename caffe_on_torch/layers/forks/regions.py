@@ -110,7 +110,9 @@ class PSROIPooling(_RegionPooling):
 
     def edges(self, low: Array, high: Array, bins: int) -> tuple[Array, Array]:
         low, high = round_half_away(low) * self.scale, (round_half_away(high) + 1) * self.scale
-        cuts = library(low).arange(bins + 1, dtype=low.dtype) * ((high - low).clip(0.1) / bins) + low
+        cuts = (
+            library(low).arange(bins + 1, dtype=low.dtype) * ((high - low).clip(0.1) / bins) + low
+        )
         return library(low).floor(cuts[:, :-1]), library(low).ceil(cuts[:, 1:])
 
     def forward(self, x: Tensor, rois: Tensor) -> Tensor:
