@@ -1,9 +1,9 @@
 """The deploy form of a net: inputs in place of data layers, and predictions in place of losses."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from caffe_on_torch.errors import DataError, DefinitionError, did_you_mean, located
+from caffe_on_torch.errors import DataError, DefinitionError, WeightsError, did_you_mean, located
 from caffe_on_torch.export.names import Names
 from caffe_on_torch.files import StrPath
 from caffe_on_torch.layers import LAYERS
@@ -27,7 +27,7 @@ def load_deployed(
     model: StrPath | Message,
     weights: StrPath | None,
     level: int,
-    stages: Iterable[str],
+    stages: Sequence[str],
     outputs: Sequence[str] | None,
     input_shapes: Shapes,
     strict: bool,
@@ -36,6 +36,9 @@ def load_deployed(
     definition = NetDefinition.of(model)
     settled = definition.with_input_shapes({})
     entries = filter_layers(settled, NetBuilder(settled).state("TEST", level, stages))
+    for entry in entries:
+        entry.spec.ClearField("include")
+        entry.spec.ClearField("exclude")
     notes: list[str] = []
     running, wanted = _without_scoring(entries, notes)
     if outputs is not None:
@@ -55,8 +58,6 @@ def load_deployed(
     param = schema.NetParameter(name=settled.param.name, layer=[x.spec for x in running])
     fed = any(x.type == "Input" or (_reads_data(x) and x.type != "DummyData") for x in param.layer)
     for spec, entry in zip(param.layer, running, strict=True):
-        spec.ClearField("include")
-        spec.ClearField("exclude")
         is_constant = all(x.type == "constant" for x in spec.dummy_data_param.data_filler)
         if _reads_data(spec) and not (spec.type == "DummyData" and is_constant and fed):
             with located(entry.place):
@@ -68,12 +69,12 @@ def load_deployed(
         shapeless=tuple(name for name in definition.shapeless if name in read),
     )
     net = load(deployed, weights, outputs=wanted, strict=strict, input_shapes=input_shapes)  # type: ignore[arg-type]
-    if weights is None and strict:
-        if learned := [layer.spec.name for layer in net.layers if layer.blobs]:
-            raise DefinitionError(
-                f"{net.source}: layer {learned[0]!r} needs weights. Give a weights file, or use "
-                "--nostrict (strict=False) to export the fillers' values."
-            )
+    learned = [layer.spec.name for layer in net.layers if layer.blobs]
+    if learned and strict and weights is None:
+        raise WeightsError(
+            f"{net.source}: layer {learned[0]!r} needs weights. Give a weights file, or use "
+            "--nostrict (strict=False) to export the fillers' values."
+        )
     return net, notes
 
 
@@ -95,7 +96,8 @@ def _without_scoring(entries: list[Entry], notes: list[str]) -> tuple[list[Entry
     names = Names(name for entry in entries for name in (entry.spec.name, *entry.spec.top))
     running: list[Entry] = []
     unread: dict[str, None] = {}
-    scores, predictions, learned, dropped = set(), [], set(), []
+    scores: set[str] = set()
+    predictions, dropped = [], []
     for entry in entries:
         spec = entry.spec
         for name in spec.bottom:
@@ -104,13 +106,12 @@ def _without_scoring(entries: list[Entry], notes: list[str]) -> tuple[list[Entry
         if not (scoring or scores.intersection(spec.bottom)):
             running.append(entry)
             unread.update(dict.fromkeys([] if _reads_data(spec) else spec.top))
-            learned.update(spec.top if spec.bottom else ())
             continue
         dropped.append(spec.name)
-        if scoring and spec.bottom and spec.bottom[0] not in scores:
-            if _is_auxiliary(spec, losses) or (losses and not _is_loss(spec)):
-                pass
-            elif kind := _ACTIVATIONS.get(spec.type):
+        # Accuracy's scores are a result only in a net with no loss.
+        counts = not _is_auxiliary(spec, losses) if _is_loss(spec) else scoring and not losses
+        if counts and spec.bottom and spec.bottom[0] not in scores:
+            if kind := _ACTIVATIONS.get(spec.type):
                 top = spec.top[1] if len(spec.top) > 1 else names.new("prob")
                 layer = schema.LayerParameter(
                     name=top, type=kind, bottom=spec.bottom[:1], top=[top]
@@ -122,10 +123,8 @@ def _without_scoring(entries: list[Entry], notes: list[str]) -> tuple[list[Entry
                 predictions.append(top)
                 scores.update(set(spec.top) - {top})
                 continue
-            else:
-                # A Siamese net compares two predictions; other losses, one with a target.
-                pair = spec.bottom[1:2] if spec.type == "ContrastiveLoss" else []
-                predictions += [spec.bottom[0], *learned.intersection(pair)]
+            # A Siamese net compares two predictions; other losses, one with a target.
+            predictions += spec.bottom[: 2 if spec.type == "ContrastiveLoss" else 1]
         scores.update(spec.top)
     if dropped:
         notes.append(f"Left out, as they are for training: {', '.join(map(repr, dropped))}.")
@@ -177,8 +176,6 @@ def _as_input(
     if missing := [top for top in tops if top not in given]:
         try:
             alone = NetDefinition(schema.NetParameter(layer=[spec]), entry.line, [entry.line])
-            alone.param.layer[0].ClearField("include")
-            alone.param.layer[0].ClearField("exclude")
             shapes |= {x.name: x.shape for x in NetBuilder(alone).build().graph.values}
         except (DataError, DefinitionError) as error:
             size = spec.transform_param.crop_size

@@ -66,7 +66,6 @@ def write_program(trace: Trace, example: Tensors, path: Path) -> Runner:
     with _quiet():
         with _running("torch.export", NeedsFixedSize if any(shapes) else NotExportable):
             program = torch.export.export(module, arguments, dynamic_shapes=tuple(shapes))
-        program.example_inputs = None
         with path.open("wb") as file:
             torch.export.save(program, file)
         with path.open("rb") as file:
@@ -84,7 +83,7 @@ FORMATS: dict[str, Format] = {".onnx": write_onnx, ".py": write_source, ".pt2": 
 
 
 def _executed(text: str) -> dict[str, Any]:
-    names: dict[str, Any] = {"__name__": "exported"}
+    names: dict[str, Any] = {}
     require("safetensors", "export")
     exec(compile(text, "<exported net>", "exec"), names)
     return names

@@ -34,7 +34,7 @@ _CHOICES = (
 @torch.no_grad()
 def write_model(net: Net, suffix: str, paths: Sequence[Path]) -> Exported:
     """Write the net to `paths`, or raise. The report's files are left for the caller to name."""
-    graph = drop_splits(net.graph).only(drop_splits(net.graph).outputs)
+    graph = drop_splits(net.graph)
     check_traceable(graph)
     notes = [
         f"Layer {layer.spec.name!r} starts each call from a zero state. To carry the state from "

@@ -2,6 +2,7 @@
 
 import ast
 import os
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -79,7 +80,7 @@ NAMES += ['"""\nraise SystemExit #', "{inputs}", "forward"]
 def test_names_stay_text(suffix):
     net = schema.NetParameter(name=NAMES[-3])
     net.layer.add(type="Input", top=NAMES[:1], input_param={"shape": [{"dim": [2, 3]}]})
-    for bottom, name in zip(NAMES, NAMES[1:], strict=False):
+    for bottom, name in pairwise(NAMES):
         net.layer.add(name=name, type="Scale", bottom=[bottom], top=[name])
     net.layer.add(name=NAMES[1], type="TanH", bottom=NAMES[2:3], top=["import\n'"])
     source, x = write_net(format_prototxt(net)), seeded((4, 3), 0)
@@ -131,13 +132,9 @@ def test_a_layer_that_differs_in_training_keeps_both_ways():
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_writing_in_place_shows_in_an_alias(suffix):
-    alias = layer("Flatten", "a", "flat") + layer("ReLU", "flat", "flat")
-    net = write_net(
-        INPUT
-        + layer("TanH", "data", "a")
-        + layer("Split", "a", "a1 a2").replace("a1", "b")
-        + alias.replace('bottom: "a"', 'bottom: "b"')
-    )
+    aliases = layer("TanH", "data", "a") + layer("Split", "a", "b c") + layer("Flatten", "b", "d")
+    net = write_net(INPUT + aliases + layer("ReLU", "d", "d"))
+    assert net(X)["c"].min() == 0
     assert_close(runner(export(suffix).files[0])({"data": X}), net(X))
 
 
