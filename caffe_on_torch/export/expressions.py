@@ -111,7 +111,7 @@ def given_options(symbol: Symbol) -> dict[str, Any]:
     """The keyword arguments, less the defaults that torch.nn.functional spells out."""
     function = getattr(F, symbol.name, None) if symbol.op.startswith("F.") else None
     if not inspect.isfunction(function):
-        return symbol.kwargs
+        return {key: x for key, x in symbol.kwargs.items() if not (key == "alpha" and x == 1)}
     defaults = {key: x.default for key, x in inspect.signature(function).parameters.items()}
     defaults = {"dilation": 1, "return_indices": False} | defaults
     return {

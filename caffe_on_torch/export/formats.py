@@ -68,8 +68,8 @@ def write_program(trace: Trace, example: Tensors, path: Path) -> Runner:
             program = torch.export.export(module, arguments, dynamic_shapes=tuple(shapes))
         with path.open("wb") as file:
             torch.export.save(program, file)
-        with path.open("rb") as file:
-            run = _calling(torch.export.load(file).module(), source)
+        with path.open("rb") as saved:
+            run = _calling(torch.export.load(saved).module(), source)
 
     def guarded(given: Tensors) -> Tensors:
         # torch may have narrowed an axis to the sizes that round as the example's do.

@@ -72,11 +72,7 @@ def _attempt(
         error = max(error, found)
     if not any(top.isfinite().any() for tops in expected for top in tops.values()):
         notes = [*notes, "No output was finite on the made-up inputs, so the check says little."]
-    shapes = {
-        name: tuple(axes[name].get(*item) for item in enumerate(graph.values[value].shape))
-        for name, value in graph.inputs.items()
-    }
-    return Exported((), shapes, tuple(graph.outputs), error, tuple(notes))
+    return Exported((), traced.input_shapes, tuple(graph.outputs), error, tuple(notes))
 
 
 def _run(net: Net, inputs: Tensors) -> Tensors:

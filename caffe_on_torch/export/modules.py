@@ -9,10 +9,10 @@ from caffe_on_torch.export.symbols import Symbol, Training, symbols_in
 
 def _new(kind: str, *args: Any, **options: tuple[Any, Any]) -> str:
     """A constructor's call. Each option is its value, and the default at which it is left out."""
-    given = {
-        key: _short(value) for key, (value, usual) in options.items() if _short(value) != usual
-    }
-    texts = [*(literal(_short(x)) for x in args), *(f"{k}={literal(x)}" for k, x in given.items())]
+    texts = [literal(_short(x)) for x in args]
+    for key, (value, usual) in options.items():
+        if _short(value) != usual and (text := literal(_short(value))) != literal(usual):
+            texts.append(f"{key}={text}")
     return f"nn.{kind}({', '.join(texts)})"
 
 
@@ -66,7 +66,7 @@ def _batch_norm(x: Any, mean: Any, variance: Any, weight: Any, *others: Any) -> 
     options = {
         "eps": (eps, 1e-5),
         "momentum": (momentum, 0.1),
-        "affine": (bool(weight is not None), True),
+        "affine": (weight is not None, True),
     }
     return _new(f"BatchNorm{max(x.ndim - 2, 1)}d", mean.shape[0], **options)
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import onnx
@@ -211,30 +211,34 @@ def _model(
     used = {name: constants[name] for node in nodes for name in node.input if name in constants}
     if (size := sum(array.nbytes for array in used.values())) > SIZE_LIMIT - 2**24:
         raise NotExportable(f"its weights take {size} bytes; one ONNX file holds 2 GiB. Use .pt2.")
-    known = {}
-    for name, value in trace.graph.inputs.items():
-        for axis, label in trace.axes[name].items():
-            known[tuple(trace.values[value].shape[axis].examples)] = label
+    batches = [
+        trace.values[value].shape[axis].examples
+        for name, value in trace.graph.inputs.items()
+        for axis, label in trace.axes[name].items()
+        if label == "batch"
+    ]
 
-    def describe(name: str, value: int, is_input: bool) -> Any:
-        symbol, shape = trace.values[value], []
+    def output_shape(name: str, value: int) -> Iterator[int | str]:
+        symbol, built = trace.values[value], trace.graph.values[value].shape
         for axis, size in enumerate(symbol.shape):
-            if isinstance(size, Size):
-                label = None if symbol.ragged else known.get(tuple(size.examples))
-                # Pooling can make the examples' sizes equal by chance.
-                certain = is_input or label not in ("height", "width")
-                size = label if label and certain else f"{name}_{axis}"
-            shape.append(
-                trace.axes[name].get(axis, size) if is_input and name in trace.axes else size
-            )
-        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)
+            if not isinstance(size, Size):
+                yield size
+            elif not symbol.ragged:
+                yield "batch" if size.examples in batches else f"{name}_{axis}"
+            else:
+                # Where a count follows from values, layers give it as 1 or have it first.
+                fixed = axis and built[axis] > 1 and set(size.examples) == {built[axis]}
+                yield built[axis] if fixed else f"{name}_{axis}"
+
+    def describe(name: str, shape: Iterable[int | str]) -> Any:
+        return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, list(shape))
 
     model = helper.make_model(
         helper.make_graph(
             nodes,
             trace.name or "net",
-            [describe(inputs[name], value, True) for name, value in trace.graph.inputs.items()],
-            [describe(outputs[name], value, False) for name, value in trace.graph.outputs.items()],
+            [describe(inputs[name], shape) for name, shape in trace.input_shapes.items()],
+            [describe(outputs[x], output_shape(x, v)) for x, v in trace.graph.outputs.items()],
         ),
         ir_version=_IR_VERSION,
         opset_imports=[helper.make_opsetid("", OPSET)],

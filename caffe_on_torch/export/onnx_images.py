@@ -21,7 +21,11 @@ def _filtering(g: Writer, kind: str, inputs: Any, *geometry: Any, **others: Any)
     if isinstance(geometry[1], str):
         raise unsupported(f"padding={geometry[1]!r}")
     stride, padding, dilation = (_each(value, x) for value in geometry)
-    sizes = {"kernel_shape": _each(weight.shape[2:], x), "strides": stride, "dilations": dilation}
+    sizes: dict[str, Any] = {
+        "kernel_shape": _each(weight.shape[2:], x),
+        "strides": stride,
+        "dilations": dilation,
+    }
     return g.op(kind, *inputs, pads=padding * 2, **sizes, **others)
 
 
@@ -156,7 +160,7 @@ def _interpolate(
         exact = scale_factor & (scale_factor - 1) == 0
         rule = "asymmetric" if exact else "half_pixel"
         rounding = "floor" if exact else "round_prefer_floor"
-        options = {"coordinate_transformation_mode": rule, "nearest_mode": rounding}
+        options: dict[str, Any] = {"coordinate_transformation_mode": rule, "nearest_mode": rounding}
         return g.op("Resize", x, None, scales, mode="nearest", **options)
     if mode != "bilinear" or any(others.values()) or not (whole or size is not None):
         raise unsupported(f"this {mode} interpolation")

@@ -1,5 +1,6 @@
 """torch's operations as ONNX nodes. Each function has the arguments of its namesake in torch."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from caffe_on_torch.export.onnx_graph import CONVERTERS, Writer, dtype_of, onnx_type, unsupported
-from caffe_on_torch.export.symbols import Size, Symbol, Traced, product
+from caffe_on_torch.export.symbols import Size, Symbol, Traced
 
 _END = 2**63 - 1
 
@@ -83,9 +84,19 @@ def _binary(kind: str, g: Writer, a: Any, b: Any) -> Any:
 
 
 for _names, _kind in {
-    "mul": "Mul", "truediv div": "Div", "pow": "Pow", "minimum": "Min", "maximum": "Max",
-    "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual", "eq": "Equal",
-    "and": "And", "or": "Or", "matmul mm bmm": "MatMul",
+    "mul": "Mul",
+    "truediv div": "Div",
+    "pow": "Pow",
+    "minimum": "Min",
+    "maximum": "Max",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+    "eq": "Equal",
+    "and": "And",
+    "or": "Or",
+    "matmul mm bmm": "MatMul",
 }.items():
     CONVERTERS.update(dict.fromkeys(_names.split(), partial(_binary, _kind)))
 CONVERTERS["ne"] = lambda g, a, b: ~(a == b)
@@ -216,7 +227,7 @@ def _flatten(g: Writer, x: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
     start, end = (dim % max(x.ndim, 1) for dim in (start_dim, end_dim))
     if (start, end) == (1, x.ndim - 1):
         return g.op("Flatten", x, axis=1)
-    return x.reshape(*x.shape[:start], product(x.shape[start : end + 1]), *x.shape[end + 1 :])
+    return x.reshape(*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :])
 
 
 @converts()

@@ -65,19 +65,18 @@ def to_source(trace: Trace) -> Source:
     forward = []
     for index, step in enumerate(trace.steps):
         with located(step.place):
-            lines, call = writer.add(step, [held[value] for value in step.node.bottoms])
+            call = writer.add(step, [held[value] for value in step.node.bottoms])
         # A layer that works in place keeps its blob's variable.
         free = {graph.values[v].name: held[v] for v in step.node.bottoms if last_read[v] == index}
         for value in step.node.tops:
             name = graph.values[value].name
-            held[value] = free.pop(name, None) or variables.new(name)
-        forward += [*lines, f"{', '.join(held[value] for value in step.node.tops)} = {call}"]
+            held[value] = free.pop(name) if name in free else variables.new(name)
+        forward.append(f"{', '.join(held[value] for value in step.node.tops)} = {call}")
     results = ", ".join(f"{name!r}: {held[value]}" for name, value in graph.outputs.items())
 
-    comments = [f"# The net {trace.name!r}." if trace.name else "# The net."]
-    for name, value in graph.inputs.items():
-        shape = [trace.axes[name].get(*item) for item in enumerate(graph.values[value].shape)]
-        comments.append(f"# Input {inputs[name]}: [{', '.join(map(str, shape))}]")
+    comments = [f"# The net {trace.name!r}"] if trace.name else []
+    for name, shape in trace.input_shapes.items():
+        comments.append(f"# Input {inputs[name]}: {list(shape)!r}")
     parts = list(writer.classes.values())
     helpers = [name for name in PRIMITIVES if f"{name}(" in "".join(parts)]
     parts += [inspect.getsource(PRIMITIVES[name]) for name in helpers]
@@ -113,13 +112,11 @@ class _Writer:
         self._by_body: dict[tuple[str, str], str] = {}
         self._owners: dict[int, str] = {}
 
-    def add(self, step: Step, bottoms: list[str]) -> tuple[list[str], str]:
-        """Make the layer's attribute. Gives any lines before its call, and the call."""
+    def add(self, step: Step, bottoms: list[str]) -> str:
+        """Make the layer's attribute. Gives the call of it."""
         known: dict[Symbol, str] = dict(zip(step.bottoms, bottoms, strict=True))
         if step.layer is None:
-            # One reshape, which may be long but needs no variable.
-            inline = Expressions(step.tops, known)
-            return inline.lines, inline.results[0]
+            return Expressions(step.tops, known).results[0]  # one reshape, for an alias
         attribute = self._attributes.new(step.layer.spec.name or step.layer.spec.type)
         results = [*step.tops, *(step.training_tops or ())]
         weights = [symbol for symbol in history(results) if symbol.op == "weight"]
@@ -142,7 +139,7 @@ class _Writer:
         self.setup.append(f"self.{attribute} = {module}{renamed}")
         for weight, name in names.items():
             self._add_weight(f"{attribute}.{name}", weight.examples[0])
-        return [], f"self.{attribute}({', '.join(bottoms)})"
+        return f"self.{attribute}({', '.join(bottoms)})"
 
     def _add_weight(self, key: str, tensor: Tensor) -> None:
         self.weights[key] = tensor

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from caffe_on_torch.export import primitives
-from caffe_on_torch.export.symbols import NotExportable, product, record, weight
+from caffe_on_torch.export.symbols import NotExportable, Size, record, weight
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.layers.activations import Dropout
 from caffe_on_torch.layers.forks.detection import DetectionOutput, Proposal
@@ -21,6 +21,7 @@ from caffe_on_torch.layers.forks.regions import PSROIPooling, ROIPooling
 from caffe_on_torch.layers.normalisation import LRN, BatchNorm
 from caffe_on_torch.layers.pooling import Pooling
 from caffe_on_torch.layers.recurrent import LSTM, RNN
+from caffe_on_torch.layers.shaping import Flatten
 
 _ALL = 2**31 - 1
 # Each takes the layer, whose blobs are symbols, and the bottoms.
@@ -37,6 +38,20 @@ def _for(*kinds: type[Layer]) -> Callable[[Callable[..., Any]], Callable[..., An
 
 def _call(primitive: Callable[..., Any], *args: Any) -> Any:
     return record(primitive.__name__, primitive, *args)
+
+
+def _best_first(scores: Any, count: int) -> Any:
+    results = _call(primitives.best_first, scores, count)
+    for result in results:
+        # A smaller image than the examples may have fewer than `count` candidates.
+        result.ragged |= isinstance(scores.shape[-1], Size)
+    return results
+
+
+@_for(Flatten)
+def _flatten(layer: Any, x: Any) -> Any:
+    merges = layer.axis % x.ndim <= layer.end_axis % x.ndim
+    return x.flatten(layer.axis, layer.end_axis) if merges else layer.forward(x)
 
 
 @_for(LRN)
@@ -79,7 +94,8 @@ def _normalise(x: Any, blobs: list[Any], training: Any, keep: float, eps: float)
 
 def _shaped_like(x: Any, mean: Any, variance: Any, scale: Any, bias: Any, *options: Any) -> Any:
     """F.batch_norm without its refusal of a lone value, which an example may be."""
-    return torch.batch_norm(x, scale, bias, mean, variance, *options, False)
+    training, momentum, eps = options
+    return torch.batch_norm(x, scale, bias, mean, variance, training, momentum, eps, False)
 
 
 @_for(BatchNorm)
@@ -122,14 +138,14 @@ def _detection_output(layer: Any, loc: Any, conf: Any, priors: Any, *image: Any)
 
     # From here on the axes are image, class, and candidate.
     scores = conf.reshape(batch, -1, layer.classes).transpose(1, 2)
-    scores, prior = _call(primitives.best_first, scores, top_k)
+    scores, prior = _best_first(scores, top_k)
     labels = weight("labels", torch.arange(layer.classes)[:, None])
     places = (prior if kinds == 1 else prior * kinds + labels).flatten(1)
     boxes = boxes.gather(1, places[..., None].expand(-1, -1, 4)).reshape(*scores.shape, 4)
     hopeful = (scores > layer.least_score) & (labels != layer.background)
     kept = _call(primitives.survivors, boxes, hopeful, layer.threshold, limit).flatten(1)
     if limit != _ALL:
-        _, best = _call(primitives.best_first, scores.flatten(1).where(kept, -torch.inf), limit)
+        _, best = _best_first(scores.flatten(1).where(kept, -torch.inf), limit)
         kept = kept & (torch.zeros_like(places).scatter(1, best, 1) > 0)
 
     images = torch.arange(batch, dtype=scores.dtype, device=scores.device)[:, None]
@@ -153,7 +169,7 @@ def _proposal(layer: Any, scores: Any, deltas: Any, info: Any) -> Any:
         scores[0, len(anchors) :].permute(1, 2, 0).flatten(),
         info.flatten(),
     )
-    score, best = _call(primitives.best_first, score, param.pre_nms_topn)
+    score, best = _best_first(score, param.pre_nms_topn)
     boxes = boxes.index_select(0, best)
     whole_pixels = torch.cat([boxes[:, :2], boxes[:, 2:] + 1], 1)
     options = (param.nms_thresh, param.post_nms_topn)
@@ -192,7 +208,7 @@ def _ps_roi_pooling(layer: Any, x: Any, rois: Any) -> Any:
         return inside.to(x.dtype) / (last - first).clamp(min=1)[..., None]
 
     # The images stand one above the other.
-    rows = shares(top + image * height, bottom + image * height, product([batch, height]))
+    rows = shares(top + image * height, bottom + image * height, batch * height)
     planes = x.unflatten(1, (layer.channels, *layer.bins)).movedim(0, 3).flatten(3, 4)
     across = torch.einsum("rih,cijhw->rcijw", rows, planes)
     return (across * shares(left, right, width)[:, None, None]).sum(4)

@@ -5,6 +5,7 @@ them is a plain int, so most of a layer's arithmetic on shapes leaves no trace.
 """
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, partial
@@ -17,8 +18,16 @@ from torch import Tensor
 from caffe_on_torch.errors import DefinitionError
 
 OPERATORS = {
-    "add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%",
-    "pow": "**", "matmul": "@", "and": "&", "or": "|",
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "truediv": "/",
+    "floordiv": "//",
+    "mod": "%",
+    "pow": "**",
+    "matmul": "@",
+    "and": "&",
+    "or": "|",
 }
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _READS_VALUES = ("item", "tolist", "numpy", "cpu")
@@ -143,7 +152,7 @@ class Traced(Symbol):
         return self.ndim
 
     def numel(self) -> Any:
-        return product(self.shape)
+        return math.prod(self.shape)
 
     def is_contiguous(self) -> bool:
         return True
@@ -201,13 +210,6 @@ for _name in OPERATORS:
     setattr(Symbol, f"__r{_name}__", _binary(_name, swapped=True))
 for _name in COMPARISONS:
     setattr(Symbol, f"__{_name}__", lambda self, other, name=_name: self.compare(name, other))
-
-
-def product(sizes: Iterable[Any]) -> Any:
-    result = 1
-    for size in sizes:
-        result = result * size
-    return result
 
 
 def weight(name: str, tensor: Tensor) -> Traced:

@@ -54,6 +54,14 @@ class Trace:
     steps: list[Step]
     values: dict[int, Traced]
 
+    @property
+    def input_shapes(self) -> dict[str, tuple[int | str, ...]]:
+        """With its name in place of each open axis's size."""
+        return {
+            name: tuple(self.axes[name].get(*x) for x in enumerate(self.graph.values[value].shape))
+            for name, value in self.graph.inputs.items()
+        }
+
     def with_every_blob(self) -> "Trace":
         """The same, with every value as an output named by its number."""
         return replace(self, graph=replace(self.graph, outputs={f"#{v}": v for v in self.values}))

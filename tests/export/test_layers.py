@@ -8,12 +8,12 @@ import torch
 from caffe_on_torch.proto.forks import BVLC_TYPES, FORK_TYPES
 from tests.compare import assert_close
 from tests.export.cases import CASES, export, runner, write_case, write_net
-from tests.helpers import layer
+from tests.helpers import conv, layer, linear
 from tests.layer_cases import type_of
 from tests.parity import input_layer
+from tests.reference.packing import seeded
 from tools.layer_table import NOT_EXPORTED
 
-# The rest follow from the size of the map, or do not have a batch.
 FIXED_BATCH = {"Parameter", "Proposal"}
 
 
@@ -56,3 +56,30 @@ def test_constant_dummy_data_stays_in_the_net(suffix):
     )
     x = np.float32([[1, 2, 3], [4, 5, 6]])
     assert_close(runner(export(suffix).files[0])({"x": x}), {"y": x + 2})
+
+
+@pytest.mark.parametrize("suffix", [".onnx", ".py"])
+def test_a_two_stage_detector_at_sizes_with_few_and_many_regions(suffix):
+    anchors = "ratio: 1 scale: [1, 2] feat_stride: 8 min_size: 2 pre_nms_topn: 30 post_nms_topn: 9"
+    net = write_net(
+        input_layer({"data": (1, 3, 48, 56), "im_info": (1, 3)})
+        + conv("data", "map", 4, "kernel_size: 8 stride: 8")
+        + conv("map", "deltas", 8, "kernel_size: 1")
+        + layer("Softmax", "map", "scores")
+        + layer("Proposal", "scores deltas im_info", "rois", f"proposal_param {{ {anchors} }}")
+        + layer(
+            "ROIPooling",
+            "map rois",
+            "bins",
+            "roi_pooling_param { pooled_h: 2 pooled_w: 2 spatial_scale: 0.125 }",
+        )
+        + layer("Pooling", "bins", "mean", "pooling_param { pool: AVE global_pooling: true }")
+        + linear("mean", "classes")
+    )
+    run = runner(export(suffix).files[0])
+    for height, width in (16, 24), (80, 64):
+        inputs = {
+            "data": seeded((1, 3, height, width), 3) / 9,
+            "im_info": np.float32([[height, width, 1]]),
+        }
+        assert_close(run(inputs), net(**inputs), 1e-5)
