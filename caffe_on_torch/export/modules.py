@@ -106,6 +106,10 @@ _MODULES: dict[str, Callable[..., str | None]] = {
 def standard_module(call: Symbol) -> str | None:
     """Source for the module that makes this call on its first argument, if torch has one."""
     others = symbols_in((call.args[1:], call.kwargs))
-    if call.name not in _MODULES or any(x.op != "weight" for x in others):
+    if (
+        call.name not in _MODULES
+        or call.op == "torch.batch_norm"
+        or any(x.op != "weight" for x in others)
+    ):
         return None
     return _MODULES[call.name](*call.args, **call.kwargs)

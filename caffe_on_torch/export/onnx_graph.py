@@ -90,7 +90,7 @@ class Writer:
             return self._folded(symbol)
         if symbol.op == "part":
             return self.value(self.value(symbol.args[0])[symbol.args[1]])
-        converter = CONVERTERS.get(symbol.name.removesuffix("_"))
+        converter = CONVERTERS.get(symbol.op) or CONVERTERS.get(symbol.name.removesuffix("_"))
         try:
             inspect.signature(converter).bind(self, *symbol.args, **symbol.kwargs)  # type: ignore[arg-type]
         except TypeError:

@@ -125,6 +125,17 @@ def _local_response_norm(g: Writer, x: Any, size: int, alpha: float, beta: float
     return g.op("LRN", x, size=size, alpha=float(alpha), beta=float(beta), bias=float(k))
 
 
+@converts("torch.batch_norm")
+def _by_batch(g: Writer, x: Any, weight: Any, bias: Any, *others: Any) -> Any:
+    mean, variance, training, momentum, eps, _ = others
+    if training is not True:
+        return _batch_norm(g, x, mean, variance, weight, bias, False, momentum, eps)
+    axes, ones = [0, *range(2, x.ndim)], [1] * (x.ndim - 2)
+    centred = x - x.mean(axes, keepdim=True)
+    y = centred / (centred.square().mean(axes, keepdim=True) + eps).sqrt()
+    return y if weight is None else y * weight.reshape(-1, *ones) + bias.reshape(-1, *ones)
+
+
 @converts()
 def _batch_norm(
     g: Writer,
@@ -138,10 +149,7 @@ def _batch_norm(
     eps: float,
 ) -> Any:
     if training is True:
-        axes, ones = [0, *range(2, x.ndim)], [1] * (x.ndim - 2)
-        centred = x - x.mean(axes, keepdim=True)
-        y = centred / (centred.square().mean(axes, keepdim=True) + eps).sqrt()
-        return y if weight is None else y * weight.reshape(-1, *ones) + bias.reshape(-1, *ones)
+        return _by_batch(g, x, weight, bias, None, None, True, momentum, eps, False)
     scale = torch.ones_like(running_mean) if weight is None else weight
     shift = torch.zeros_like(running_mean) if bias is None else bias
     y = g.op("BatchNormalization", x, scale, shift, running_mean, running_var, epsilon=eps)

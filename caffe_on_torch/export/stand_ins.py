@@ -86,16 +86,10 @@ def _vector(name: str, blob: Any) -> Any:
 def _normalise(x: Any, blobs: list[Any], training: Any, keep: float, eps: float) -> Any:
     names = ("running_mean", "running_var", "weight", "bias")
     mean, variance, scale, bias = map(_vector, names, blobs)
-    if training is True:
-        mean = variance = None
+    if training is True:  # unlike F.batch_norm, this takes a batch of one value
+        return torch.batch_norm(x, scale, bias, None, None, True, 0, eps, False)
     args = (x, mean, variance, scale, bias, training, round(1 - keep, 6), eps)
-    return record("F.batch_norm", _shaped_like, *args)
-
-
-def _shaped_like(x: Any, mean: Any, variance: Any, scale: Any, bias: Any, *options: Any) -> Any:
-    """F.batch_norm without its refusal of a lone value, which an example may be."""
-    training, momentum, eps = options
-    return torch.batch_norm(x, scale, bias, mean, variance, training, momentum, eps, False)
+    return record("F.batch_norm", F.batch_norm, *args)
 
 
 @_for(BatchNorm)
