@@ -87,14 +87,14 @@ def _forget(net: Net) -> None:
 
 
 def relative_error(ours: Tensor, theirs: Tensor) -> float:
-    """The largest difference, as a share of the largest value."""
+    """The largest difference, as a share of the largest value, if that is not 0."""
     if ours.shape != theirs.shape:
         return math.inf
     differs = (ours != theirs) & ~(ours.isnan() & theirs.isnan())
     if not differs.any():
         return 0.0
     largest = float(theirs.abs().nan_to_num(0, 0).max())
-    return float((ours - theirs)[differs].abs().nan_to_num(math.inf).max()) / max(largest, 1e-30)
+    return float((ours - theirs)[differs].abs().nan_to_num(math.inf).max()) / (largest or 1)
 
 
 def _by_layer(

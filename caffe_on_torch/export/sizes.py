@@ -20,11 +20,11 @@ _STEPS = (7, 13, 16, 32, 64, 128, 256)
 
 @dataclass(frozen=True)
 class Freedom:
-    """Open axes, with two sets of sizes to trace at and two to check at."""
+    """Open axes, with the sizes to trace at and the sizes to check at."""
 
     axes: Axes
-    traced: tuple[Sizes, Sizes]
-    checked: tuple[Sizes, Sizes]
+    traced: tuple[Sizes, ...]
+    checked: tuple[Sizes, ...]
 
 
 def freedoms(graph: Graph) -> Iterator[Freedom]:
@@ -41,7 +41,8 @@ def freedoms(graph: Graph) -> Iterator[Freedom]:
                     axes[name][axis] = label
             first, second, third = ({k: x[1][i] for k, x in groups.items()} for i in range(3))
             if all(_shapes(graph, axes, sizes) for sizes in (first, second, third)):
-                yield Freedom(axes, (first, second), (first, third))
+                count = 2 if groups else 1
+                yield Freedom(axes, (first, second)[:count], (first, third)[:count])
 
 
 # By an axis's name: the inputs and positions that have it, and three sizes for it.
