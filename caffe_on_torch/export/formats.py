@@ -27,9 +27,9 @@ def write_onnx(trace: Trace, example: Tensors, path: Path) -> Runner:
     runtime = require("onnxruntime", "export")
     from caffe_on_torch.export import onnx_graph, onnx_images  # noqa: F401 (it adds converters)
 
-    model, inputs, outputs = onnx_graph.to_onnx(trace)
-    path.write_bytes(model.SerializeToString())
-    del model
+    chunks, inputs, outputs = onnx_graph.to_onnx(trace)
+    with path.open("wb") as file:
+        file.writelines(chunks)
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()

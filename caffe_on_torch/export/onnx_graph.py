@@ -14,6 +14,7 @@ from caffe_on_torch.errors import located
 from caffe_on_torch.export.names import Names
 from caffe_on_torch.export.symbols import NotExportable, Size, Symbol, Traced, history
 from caffe_on_torch.export.tracing import Trace
+from caffe_on_torch.proto import wire
 from caffe_on_torch.proto.binary import SIZE_LIMIT
 
 OPSET, _IR_VERSION = 18, 8
@@ -123,8 +124,8 @@ def unsupported(what: str) -> NotExportable:
     return NotExportable(f"it uses {what}, for which there is no ONNX form here. Try .pt2 or .py.")
 
 
-def to_onnx(trace: Trace) -> tuple[Any, dict[str, str], dict[str, str]]:
-    """The model, and its name for each input and for each output."""
+def to_onnx(trace: Trace) -> tuple[list[wire.Chunk], dict[str, str], dict[str, str]]:
+    """The file's bytes, and its name for each input and for each output."""
     graph, writer = trace.graph, Writer()
     inputs = {name: writer.names.new(name) for name in graph.inputs}
     outputs = {name: writer.names.new(name) for name in graph.outputs}
@@ -207,7 +208,7 @@ def _model(
     constants: dict[str, Any],
     inputs: dict[str, str],
     outputs: dict[str, str],
-) -> Any:
+) -> list[wire.Chunk]:
     used = {name: constants[name] for node in nodes for name in node.input if name in constants}
     if (size := sum(array.nbytes for array in used.values())) > SIZE_LIMIT - 2**24:
         raise NotExportable(f"its weights take {size} bytes; one ONNX file holds 2 GiB. Use .pt2.")
@@ -233,21 +234,29 @@ def _model(
     def describe(name: str, shape: Iterable[int | str]) -> Any:
         return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, list(shape))
 
-    model = helper.make_model(
-        helper.make_graph(
-            nodes,
-            trace.name or "net",
-            [describe(inputs[name], shape) for name, shape in trace.input_shapes.items()],
-            [describe(outputs[x], output_shape(x, v)) for x, v in trace.graph.outputs.items()],
-        ),
+    graph = helper.make_graph(
+        nodes,
+        trace.name or "net",
+        [describe(inputs[name], shape) for name, shape in trace.input_shapes.items()],
+        [describe(outputs[x], output_shape(x, v)) for x, v in trace.graph.outputs.items()],
+    )
+    model = onnx.ModelProto(
         ir_version=_IR_VERSION,
-        opset_imports=[helper.make_opsetid("", OPSET)],
+        opset_import=[helper.make_opsetid("", OPSET)],
         producer_name="caffe-on-torch",
         producer_version=__version__,
     )
-    for name, array in used.items():  # added in place, since each copy of a large net is slow
-        kind = helper.np_dtype_to_tensor_dtype(array.dtype)
-        model.graph.initializer.add(
-            name=name, data_type=kind, dims=array.shape, raw_data=array.tobytes()
-        )
-    return model
+    initializers = [_initializer(name, array) for name, array in used.items()]
+    return _spliced(model, "graph", [_spliced(graph, "initializer", initializers)])
+
+
+def _initializer(name: str, array: Any) -> list[wire.Chunk]:
+    kind = helper.np_dtype_to_tensor_dtype(array.dtype)
+    header = onnx.TensorProto(name=name, data_type=kind, dims=array.shape)
+    return _spliced(header, "raw_data", [[array.ravel().view("u1").data]])
+
+
+def _spliced(message: Any, field: str, values: list[list[wire.Chunk]]) -> list[wire.Chunk]:
+    """Weights go straight to the file. Through protobuf, copying them is most of an export."""
+    number = message.DESCRIPTOR.fields_by_name[field].number
+    return wire.splice(message.SerializeToString(), number, values)
