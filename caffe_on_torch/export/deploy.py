@@ -102,13 +102,13 @@ def _without_scoring(entries: list[Entry], notes: list[str]) -> tuple[list[Entry
         spec = entry.spec
         for name in spec.bottom:
             unread.pop(name, None)
-        scoring = _is_loss(spec) or spec.type == "Accuracy"
+        scoring = _is_loss(spec) or spec.type in ("Accuracy", "HDF5Output")
         if not (scoring or scores.intersection(spec.bottom)):
             running.append(entry)
             unread.update(dict.fromkeys([] if _reads_data(spec) else spec.top))
             continue
         dropped.append(spec.name)
-        # Accuracy's scores are a result only in a net with no loss.
+        # What Accuracy or HDF5Output reads is a result only in a net with no loss.
         counts = not _is_auxiliary(spec, losses) if _is_loss(spec) else scoring and not losses
         if counts and spec.bottom and spec.bottom[0] not in scores:
             if kind := _ACTIVATIONS.get(spec.type):

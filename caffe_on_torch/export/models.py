@@ -42,6 +42,11 @@ def write_model(net: Net, suffix: str, paths: Sequence[Path]) -> Exported:
         for node in graph.nodes
         if isinstance(layer := node.layer, Recurrent) and not layer.exposed
     ]
+    notes += [
+        f"The output {name!r} has a number after its name, as ONNX lets no input share one."
+        for name in graph.outputs
+        if suffix == ".onnx" and name in graph.inputs
+    ]
     *others, last = freedoms(graph)
     for freedom in others:
         try:

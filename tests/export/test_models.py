@@ -19,7 +19,7 @@ from tests import helpers
 from tests.compare import assert_close
 from tests.export.cases import export, imported, runner, write_case, write_net
 from tests.helpers import conv, data_layer, images, layer, linear, make_lmdb, refused
-from tests.parity import input_layer
+from tests.parity import input_layer, one_layer
 from tests.reference.packing import seeded
 
 X = seeded((3, 3, 6, 7), 0)
@@ -176,6 +176,40 @@ def test_a_refusal_names_the_layer_and_touches_no_file(forward, phrase, own_laye
     with refused("layer 'mine' (Own)", phrase):
         export(".onnx")
     assert folder() == before
+
+
+@pytest.mark.parametrize(
+    ("body", "bottoms", "tops", "phrase"),
+    [
+        ('"Dropout" dropout_param { sample_weights_test: true }', [X], 1, "random"),
+        ('"BN" bn_param { bn_mode: LEARN }', [X], 3, "further tops"),
+        ('"Deconvolution" convolution_param { num_output: 1 kernel_size: 1 }', [(1,) * 6], 1, ""),
+        (
+            '"DetectionOutput" detection_output_param { num_classes: 2 '
+            "nms_param { nms_threshold: 0.7 eta: 0.9 } }",
+            [(1, 8), (1, 4), (1, 2, 8)],
+            1,
+            "eta",
+        ),
+    ],
+)
+def test_options_without_an_exported_form_are_refused(body, bottoms, tops, phrase):
+    write_net(one_layer(f"type: {body}", bottoms, tops)[0])
+    with refused("layer 'tested'", phrase):
+        export(".onnx")
+
+
+def test_a_net_that_ends_in_hdf5_output_gives_what_it_would_store():
+    write_net(SMALL)
+    store = layer("HDF5Output", "ip data", "", 'hdf5_output_param { file_name: "stored.h5" }')
+    Path("net.prototxt").write_text(SMALL + store)
+    assert export(".onnx").outputs == ("ip",) and not Path("stored.h5").exists()
+
+
+def test_an_output_named_like_an_input_is_renamed_in_onnx():
+    write_net(INPUT + layer("AbsVal", "data", "data"))
+    assert "number after its name" in export(".onnx").notes[0]
+    assert_close(runner("out.onnx")({"data": X}), {"data_2": abs(X)})
 
 
 def test_a_python_layer_is_refused_unless_the_outputs_come_before_it(monkeypatch):
