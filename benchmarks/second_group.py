@@ -128,7 +128,7 @@ PROJECTS = {
     "VGG-16": Project(_vgg, "2"),
     "FCN-AlexNet": Project(_fcn, "1 x 375 x 500"),
     "SSD300": detectors.project(
-        "opencv-opencv_contrib/modules/dnn/samples/VGG_VOC0712_SSD_300x300_iter_60000",
+        "NVIDIA-caffe/models/VGGNet/coco/SSD_300x300/deploy",
         (1, 3, 300, 300),
     ),
     "MTCNN P-Net": Project(_mtcnn, "1, eight sizes in turn"),

@@ -11,7 +11,7 @@ from caffe_on_torch.errors import DefinitionError, located
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.layers.data import DummyData
 from caffe_on_torch.layers.python import Python
-from caffe_on_torch.memory import flush_views
+from caffe_on_torch.memory import Memory, flush_views
 from caffe_on_torch.net import debug
 from caffe_on_torch.net.backward import plan_backward
 from caffe_on_torch.net.graph import Node
@@ -242,6 +242,13 @@ class BlobRunner:
             values.pop(value) if value in values else self.blob_of[value].data.to(self.net._anchor)
             for value in node.bottoms
         ]
+        if not node.layers:
+            # Many layers at once. Their last tops go first, so that the new ones reuse the memory.
+            read = [self.blob_of[value].memory() for value in node.bottoms]
+            for value in node.tops:
+                memory = self.blob_of[value].memory()
+                if isinstance(memory, Memory) and memory not in read:
+                    memory.release()
         if not node.layers or (layer := node.layers[0]) not in self.plan:
             return step(node.op, bottoms)
         self._tapes.pop(layer, None)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from caffe_on_torch.allocator import Headroom
 from caffe_on_torch.devices import working_on
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers import Layer
@@ -46,6 +47,7 @@ class GraphModule(nn.Module):
         self.graph = graph
         # Follows .to() and .double(), even in a net without weights.
         self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
+        self._headroom = Headroom(0)
         self._tuned: dict[str | None, Program] = {}
         self._sources = [Step(node) for node in graph.nodes if node.is_source]
         self._replayable = all(

@@ -1,5 +1,6 @@
 """CPU kernels for nets that need no backward pass."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -8,11 +9,15 @@ from torch import Tensor
 
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.layers.activations import Softmax
+from caffe_on_torch.layers.linear import InnerProduct
 from caffe_on_torch.layers.pooling import Pooling
 from caffe_on_torch.net.graph import Graph
+from caffe_on_torch.net.passes.products import linear
 
 # On fewer values, one call of torch's kernel is sooner than several of ours.
 _LEAST_FOR_SLICES = 40_000
+# Fewer are not worth waking a thread for, and with more, oneDNN is as fast.
+_WEIGHTS_IN_PARTS = range(100_000, 4_000_000)
 
 
 @dataclass(frozen=True)
@@ -70,10 +75,29 @@ class _SoftmaxOfColumns:
         return x.movedim(-1, 0).softmax(0).movedim(0, -1)
 
 
+@dataclass(frozen=True)
+class _OneRow:
+    """torch multiplies a single row on one thread, but shares out a batch of products."""
+
+    layer: InnerProduct
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x, weight, bias = self.layer.operands(x)
+        parts = math.gcd(len(weight), torch.get_num_threads())
+        if x.numel() != x.shape[-1] or parts == 1 or weight.numel() not in _WEIGHTS_IN_PARTS:
+            return linear(x, weight, bias)
+        row = x.reshape(1, 1, -1).expand(parts, -1, -1)
+        blocks = weight.unflatten(0, (parts, -1)).mT
+        y = row @ blocks if bias is None else torch.baddbmm(bias.view(parts, 1, -1), row, blocks)
+        return y.view(*x.shape[:-1], -1)
+
+
 def use_inference_kernels(graph: Graph) -> Graph:
     def kernel(layer: Layer | None) -> Callable[..., Tensor] | None:
         if type(layer) is Pooling and _has_small_windows(layer):
             return _MaxOfSlices(layer)
+        if type(layer) is InnerProduct:
+            return _OneRow(layer)
         return _SoftmaxOfColumns(layer) if type(layer) is Softmax else None
 
     kernels = ((index, node, kernel(node.layer)) for index, node in enumerate(graph.nodes))
