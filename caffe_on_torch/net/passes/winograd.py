@@ -19,7 +19,7 @@ from caffe_on_torch.layers.convolution import Convolution
 # Where the polynomials are evaluated, besides infinity. With more, the error passes 1e-5.
 _POINTS = (0, 1, -1, 0.5, -2, 2, -0.5)
 # Measured costs, in multiplications: of mixing one value of a map, and of one more call.
-_PER_VALUE, _PER_CALL = 190, 7_000_000
+_PER_VALUE, _PER_CALL = 170, 7_000_000
 # And of one value of the mixed kernels: when they are made at each pass, and when only read.
 PER_WEIGHT_MADE, PER_WEIGHT_READ = 270, 25
 
@@ -31,7 +31,7 @@ def rows_at_a_time(layer: Convolution, x: Tensor, per_weight: int) -> int | None
     if {*layer.stride, *layer.dilation} != {1} or size not in (3, 5) or height < 4:
         return None
     row_of_weights = layer.num_output * channels // layer.group * across
-    costs: dict[int | None, float] = {None: 0.9 * size * height * batch * width * row_of_weights}
+    costs: dict[int | None, float] = {None: 0.95 * size * height * batch * width * row_of_weights}
     for rows in range(4, len(_POINTS) + 3 - size):
         places = batch * width * -(-height // rows)
         each = row_of_weights * (places + per_weight) + _PER_CALL
