@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from caffe_on_torch.errors import CaffeError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that `cot --help` and `caffe_on_torch.proto` do not wait for torch.
 _HOMES = {

@@ -7,6 +7,7 @@ The first input of each kind is kept in the folder that --findings names.
 import argparse
 import gc
 import itertools
+import logging
 import mmap
 import os
 import random
@@ -39,6 +40,7 @@ def feed(name, samples, parse, source, deadline, findings, count):
     resource.setrlimit(resource.RLIMIT_AS, (used + MEMORY, used + MEMORY))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     warnings.simplefilter("ignore")
+    logging.disable()
     gc.freeze()  # among torch's many objects, garbage would wait too long for a collection
     gc.collect()
     while time.monotonic() < deadline:

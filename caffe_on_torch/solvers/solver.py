@@ -2,7 +2,6 @@
 
 import enum
 import logging
-import math
 from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,7 +11,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from caffe_on_torch.allocator import Headroom
 from caffe_on_torch.devices import choose_device, working_on
 from caffe_on_torch.distributed import Group, Team, find_team
 from caffe_on_torch.errors import DefinitionError, located
@@ -139,7 +137,6 @@ class Solver:
     def _make_update(self) -> None:
         self.optimizer = make_optimizer(self.net, self.param)
         kind = ReplayedUpdate if self.device.type == "cuda" else Update
-        self._headroom = Headroom(_bytes_of_a_step(self.net) if self.device.type == "cpu" else 0)
         self._update = kind(self.net, self.optimizer, self.param)
 
     def keep_blobs(self) -> list[BlobRunner]:
@@ -363,12 +360,6 @@ class Solver:
         if snapshot_anyway or snapshot:
             self._snapshot(together=team is not None)
         return not self._stopped
-
-
-def _bytes_of_a_step(net: Net) -> int:
-    """More than its values, their gradients and the kernels' scratch memory come to."""
-    values = sum(math.prod(value.shape) for value in set(net.graph.values))
-    return 4 * 3 * (values + sum(x.numel() for x in net.parameters())) + 2**27
 
 
 def _check(param: Message, origin: Origin) -> None:

@@ -1,11 +1,13 @@
 """The arithmetic of one iteration: forward and backward passes, clipping, and the update."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from caffe_on_torch.allocator import Headroom
 from caffe_on_torch.net import Net
 from caffe_on_torch.net.module import Evaluation
 from caffe_on_torch.net.recorder import Recorder
@@ -33,6 +35,12 @@ def make_optimizer(net: Net, param: Message) -> CaffeOptimizer:
     )
 
 
+def _bytes_of_a_step(net: Net) -> int:
+    """More than its values, their gradients and the kernels' scratch memory come to."""
+    values = sum(math.prod(value.shape) for value in set(net.graph.values))
+    return 4 * 3 * (values + sum(x.numel() for x in net.parameters())) + 2**27
+
+
 class Update:
     """Nothing here reads a value from the device."""
 
@@ -43,6 +51,7 @@ class Update:
         self.tensors = [learnable.tensor for learnable in net.learnables]
         self.norm: Tensor | None = None  # of the last gradients, before clipping
         self.before_last_pass: Callable[[], object] | None = None
+        self._headroom = Headroom(_bytes_of_a_step(net) if net.device.type == "cpu" else 0)
         self._zeros: dict[int, Tensor] = {}
         fields = ("weight_decay", "regularization_type", *optimizer.solver_fields)
         self._options = {field: getattr(param, field) for field in fields}

@@ -15,13 +15,18 @@ import cv2
 import h5py
 import numpy as np
 from caffe_on_torch.cli import flags
+from caffe_on_torch.cli.main import cot
 
 from caffe_on_torch import CaffeError, Solver, read_weights
+from caffe_on_torch.curves.runs import read_runs
+from caffe_on_torch.curves.sheet import format_csv
 from caffe_on_torch.data import classics
 from caffe_on_torch.data.datum import decode_datum, encode_datum
 from caffe_on_torch.data.hdf5 import HDF5Batches, Position, read_row_shapes
 from caffe_on_torch.data.lists import read_image_list
 from caffe_on_torch.data.window_file import read_window_file
+from caffe_on_torch.inspection import inspect
+from caffe_on_torch.inspection.dumps import Dump
 from caffe_on_torch.proto import binary, freeform, schema, snapshots
 from caffe_on_torch.proto.definitions import NetDefinition
 from caffe_on_torch.proto.stored import StoredBlob
@@ -175,7 +180,7 @@ def command_line():
         words = Path(INPUT).read_text(errors="surrogateescape").replace("\0", "").split()
         for arguments in (words, ["train", f"--flagfile={INPUT}"]):
             with suppress(click.UsageError):
-                flags.respell(arguments)
+                flags.respell(arguments, cot.commands.values())
 
     Path("more").write_text("# flags\n--gpu=0\n")
     samples = [
@@ -185,11 +190,45 @@ def command_line():
     return samples, parse
 
 
+def training_log():
+    messages = [
+        "Iteration 0, Testing net (#1)",
+        "    Test net output #0: a b = 0.5",
+        "Test loss: 1.#QNAN",
+        "Iteration 20 (3.1 iter/s, 6s/20 iters), loss = 2e-05",
+        "    Train net output #0: loss = -nan (* 0.3 = inf loss)",
+        "Iteration 20, lr = 0.01",
+        "Resuming from x.solverstate",
+        "Iteration 10, Testing net",
+        "Test score #0: 0.25",
+    ]
+    text = "".join(f"I0102 03:04:05.678901  42 solver.cpp:218] {line}\n" for line in messages)
+    return [text.encode(), text.encode() * 2], lambda: format_csv(read_runs([INPUT], "run"))
+
+
+def blob_dump():
+    def parse():
+        with Dump(INPUT) as dump:
+            for name in dump.names:
+                dump.read(name)
+
+    np.savez("plain.npz", a=np.ones((2, 3), "f4"), b=np.arange(3))
+    np.savez_compressed("small.npz", a=np.ones((2, 3), "f4").T)
+    return [Path(f"{name}.npz").read_bytes() for name in ("plain", "small")], parse
+
+
+def inspected_file():
+    np.save("mean.npy", np.ones((3, 2, 2)))
+    samples = [x for make in (prototxt, wire, hdf5_data, run_state) for x in make()[0]]
+    return [*samples, Path("mean.npy").read_bytes()], lambda: json.dumps(inspect(INPUT))
+
+
 PARSERS = {
     make.__name__: make
     for make in (
         *(prototxt, wire, hdf5_snapshot, hdf5_data, datum, run_state, own_options),
         *(image_list, window_file, idx_and_cifar, command_line),
+        *(training_log, blob_dump, inspected_file),
     )
 }
 

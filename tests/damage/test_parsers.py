@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 import pytest
 from caffe_on_torch.cli import flags
+from caffe_on_torch.cli.main import cot
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,7 +37,7 @@ def test_stray_bytes_outside_a_string_are_named():
 def test_a_flag_file_in_utf_16_is_named():
     Path("flags").write_text("--flagfile=other", encoding="utf-16")
     with pytest.raises(click.UsageError, match="flags: this is a binary or UTF-16"):
-        flags.respell(["train", "--flagfile=flags"])
+        flags.respell(["train", "--flagfile=flags"], cot.commands.values())
 
 
 def test_an_hdf5_file_with_a_damaged_index_is_named():
