@@ -195,6 +195,7 @@ def _survivors(g: Writer, boxes: Any, hopeful: Any, threshold: float, limit: int
     ranks = (hopeful * (count - torch.arange(count, dtype=torch.float32))).reshape(-1, 1, count)
     least = (g.literal([value], torch.float32) for value in (threshold, 0.5))
     chosen = g.op("NonMaxSuppression", corners, ranks, [limit], *least)
+    chosen = g.op("Reshape", chosen, [-1, 3])  # OpenCV drops the first axis of a single row
     marks = g.op("ScatterND", torch.zeros_like(ranks), chosen, g.op("GatherND", ranks, chosen))
     return g.op("Cast", g.op("Reshape", marks, hopeful.shape), to=onnx_type(torch.bool))
 

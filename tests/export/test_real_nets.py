@@ -2,10 +2,13 @@
 
 from collections import Counter
 
+import cv2
+import numpy as np
 import onnx
 import pytest
 
 import caffe_on_torch as cot
+from tests.compare import assert_close
 from tests.export import real_nets
 from tests.export.cases import runner
 from tests.zoo.test_forks import index, qr_image  # noqa: F401 (a fixture)
@@ -48,3 +51,15 @@ def test_the_exported_qr_detector_finds_a_code(suffix, zoo):
         0, 0, 0
     ].tolist()
     assert label == 1 and score > 0.9 and abs(box - corners).max() < 0.03
+
+
+def test_opencv_runs_a_detector_that_finds_no_box_or_one_or_two(zoo):
+    folder, (image, _) = zoo / "WeChatCV-opencv_3rdparty", qr_image()
+    files = folder / "detect.prototxt", folder / "detect.caffemodel"
+    cot.export_model(*files, "qr.onnx")
+    net, opencv = cot.load(*files), cv2.dnn.readNetFromONNX("qr.onnx")
+    for count, x in enumerate([np.ones_like(image), image, image.repeat(2, 0)]):
+        opencv.setInput(x)
+        rows = opencv.forward()
+        assert (rows[..., 1] == 1).sum() == count
+        assert_close(rows, net(x)["detection_output"], 1e-5)
