@@ -18,6 +18,7 @@ from caffe_on_torch.proto import wire
 from caffe_on_torch.proto.binary import SIZE_LIMIT
 
 OPSET, _IR_VERSION = 18, 8
+_MOST_WEIGHT_BYTES = SIZE_LIMIT - 2**24  # the rest is for the nodes
 # By torch's name for an operation: a function of the Writer and torch's arguments. It gives the
 # name of the result, a list of names, or a symbol that computes the same.
 CONVERTERS: dict[str, Callable[..., Any]] = {}
@@ -210,8 +211,10 @@ def _model(
     outputs: dict[str, str],
 ) -> list[wire.Chunk]:
     used = {name: constants[name] for node in nodes for name in node.input if name in constants}
-    if (size := sum(array.nbytes for array in used.values())) > SIZE_LIMIT - 2**24:
-        raise NotExportable(f"its weights take {size} bytes; one ONNX file holds 2 GiB. Use .pt2.")
+    if (size := sum(array.nbytes for array in used.values())) > _MOST_WEIGHT_BYTES:
+        raise NotExportable(
+            f"the net's weights take {size} bytes; one ONNX file holds 2 GiB. Use .pt2 or .py."
+        )
     batches = [
         trace.values[value].shape[axis].examples
         for name, value in trace.graph.inputs.items()

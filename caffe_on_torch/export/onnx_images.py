@@ -16,47 +16,30 @@ def _each(value: Any, x: Any) -> list[int]:
     return list(map(operator.index, values))
 
 
-def _filtering(g: Writer, kind: str, inputs: Any, *geometry: Any, **others: Any) -> Any:
-    x, weight, _ = inputs
-    if isinstance(geometry[1], str):
-        raise unsupported(f"padding={geometry[1]!r}")
-    stride, padding, dilation = (_each(value, x) for value in geometry)
-    sizes: dict[str, Any] = {
+_FILTER_DEFAULTS = {"stride": 1, "padding": 0, "output_padding": 0, "dilation": 1, "groups": 1}
+# torch's arguments after the weight, in its order.
+_FILTER_ARGUMENTS = {
+    "Conv": ("bias", "stride", "padding", "dilation", "groups"),
+    "ConvTranspose": ("bias", "stride", "padding", "output_padding", "groups", "dilation"),
+}
+
+
+@converts("conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def _conv2d(g: Writer, x: Any, weight: Any, *args: Any, **named: Any) -> Any:
+    kind = "ConvTranspose" if "transpose" in g.result.name else "Conv"
+    given = _FILTER_DEFAULTS | dict(zip(_FILTER_ARGUMENTS[kind], args, strict=False)) | named
+    if isinstance(given["padding"], str):
+        raise unsupported(f"padding={given['padding']!r}")
+    attributes: dict[str, Any] = {
         "kernel_shape": _each(weight.shape[2:], x),
-        "strides": stride,
-        "dilations": dilation,
+        "strides": _each(given["stride"], x),
+        "dilations": _each(given["dilation"], x),
+        "pads": _each(given["padding"], x) * 2,
+        "group": given["groups"],
     }
-    return g.op(kind, *inputs, pads=padding * 2, **sizes, **others)
-
-
-@converts("conv1d", "conv3d")
-def _conv2d(
-    g: Writer,
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
-    groups: int = 1,
-) -> Any:
-    return _filtering(g, "Conv", (x, weight, bias), stride, padding, dilation, group=groups)
-
-
-@converts("conv_transpose1d", "conv_transpose3d")
-def _conv_transpose2d(
-    g: Writer,
-    x: Any,
-    weight: Any,
-    bias: Any = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
-    groups: int = 1,
-    dilation: Any = 1,
-) -> Any:
-    others = {"group": groups, "output_padding": _each(output_padding, x)}
-    return _filtering(g, "ConvTranspose", (x, weight, bias), stride, padding, dilation, **others)
+    if kind == "ConvTranspose":
+        attributes["output_padding"] = _each(given["output_padding"], x)
+    return g.op(kind, x, weight, given.get("bias"), **attributes)
 
 
 def _windows(x: Any, kernel: Any, stride: Any, padding: Any, ceil: bool) -> dict[str, Any]:
@@ -126,14 +109,9 @@ def _local_response_norm(g: Writer, x: Any, size: int, alpha: float, beta: float
 
 
 @converts("torch.batch_norm")
-def _by_batch(g: Writer, x: Any, weight: Any, bias: Any, *others: Any) -> Any:
+def _weights_first(g: Writer, x: Any, weight: Any, bias: Any, *others: Any) -> Any:
     mean, variance, training, momentum, eps, _ = others
-    if training is not True:
-        return _batch_norm(g, x, mean, variance, weight, bias, False, momentum, eps)
-    axes, ones = [0, *range(2, x.ndim)], [1] * (x.ndim - 2)
-    centred = x - x.mean(axes, keepdim=True)
-    y = centred / (centred.square().mean(axes, keepdim=True) + eps).sqrt()
-    return y if weight is None else y * weight.reshape(-1, *ones) + bias.reshape(-1, *ones)
+    return _batch_norm(g, x, mean, variance, weight, bias, training, momentum, eps)
 
 
 @converts()
@@ -149,7 +127,10 @@ def _batch_norm(
     eps: float,
 ) -> Any:
     if training is True:
-        return _by_batch(g, x, weight, bias, None, None, True, momentum, eps, False)
+        axes, ones = [0, *range(2, x.ndim)], [1] * (x.ndim - 2)
+        centred = x - x.mean(axes, keepdim=True)
+        y = centred / (centred.square().mean(axes, keepdim=True) + eps).sqrt()
+        return y if weight is None else y * weight.reshape(-1, *ones) + bias.reshape(-1, *ones)
     scale = torch.ones_like(running_mean) if weight is None else weight
     shift = torch.zeros_like(running_mean) if bias is None else bias
     y = g.op("BatchNormalization", x, scale, shift, running_mean, running_var, epsilon=eps)

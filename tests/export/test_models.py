@@ -199,6 +199,16 @@ def test_options_without_an_exported_form_are_refused(body, bottoms, tops, phras
         export(".onnx")
 
 
+def test_weights_that_one_onnx_file_cannot_hold_are_refused(monkeypatch):
+    size = sum(4 * blob.numel() for blob in write_net(SMALL).parameters())
+    monkeypatch.setattr(onnx_graph, "_MOST_WEIGHT_BYTES", size - 1)
+    with refused(f"weights take {size} bytes", "2 GiB", ".pt2"):
+        export(".onnx")
+    assert sorted(folder()) == ["net.caffemodel", "net.prototxt"]
+    monkeypatch.setattr(onnx_graph, "_MOST_WEIGHT_BYTES", size)
+    assert export(".onnx").outputs == ("ip",)
+
+
 def test_a_net_that_ends_in_hdf5_output_gives_what_it_would_store():
     write_net(SMALL)
     store = layer("HDF5Output", "ip data", "", 'hdf5_output_param { file_name: "stored.h5" }')
