@@ -9,7 +9,7 @@ import click
 import torch
 
 from caffe_on_torch.curves.events import writing_events
-from caffe_on_torch.devices import choose_device, working_on
+from caffe_on_torch.devices import working_on
 from caffe_on_torch.distributed import leaving_at_once_on_failure
 from caffe_on_torch.net import Net, NetBuilder, timing
 from caffe_on_torch.net.module import Evaluation
@@ -72,13 +72,8 @@ def train(
     return trainer
 
 
-def first_device(gpu: str | None) -> torch.device:
-    """Caffe's test and time use the first GPU of a list."""
-    return choose_device(next(iter(process.gpus(gpu or "")), None))
-
-
 def _build(model: str, phase: str, level: int | None, stage: str | None, gpu: str | None) -> Net:
-    device = first_device(gpu)
+    device = process.first_device(gpu)
     net = NetBuilder(model).build(phase, level or 0, split(stage)).to(device)
     arrange_weights(net.graph, device.type)
     return net

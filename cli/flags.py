@@ -1,18 +1,20 @@
 """Caffe's flags: their click options, and gflags' ways of spelling them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import click
 
+from caffe_on_torch import glog
 from caffe_on_torch.errors import did_you_mean
 
 from . import plugins
 
 _EFFECT = click.Choice(["stop", "snapshot", "none"])
 
-# Caffe's own. Every command accepts all of them, and shows those that it uses.
+# Caffe's own. Each of its commands accepts all of them, and shows those that it uses.
 CAFFE_FLAGS: dict[str, dict[str, Any]] = {
     "solver": {"metavar": "FILE", "help": "The solver's prototxt."},
     "model": {"metavar": "FILE", "help": "The net's prototxt."},
@@ -60,48 +62,76 @@ TOOL_FLAGS: dict[str, dict[str, Any]] = {
 }
 _BOOLEANS = [name for name, settings in (CAFFE_FLAGS | TOOL_FLAGS).items() if "is_flag" in settings]
 
-# glog's, which also come from GLOG_<name> in the environment.
+# glog's.
 LOG_FLAGS: dict[str, dict[str, Any]] = {
-    "log_dir": {"metavar": "DIR", "help": "Also write the log to a file in this folder."},
-    "minloglevel": {"type": int, "default": 0, "help": "1 hides INFO lines, 2 warnings too."},
+    "log_dir": {
+        "envvar": "GLOG_log_dir",
+        "metavar": "DIR",
+        "help": "Also write the log to a file in this folder.",
+    },
+    "minloglevel": {
+        "envvar": "GLOG_minloglevel",
+        "type": int,
+        "default": 0,
+        "help": "1 hides INFO lines, 2 warnings too.",
+    },
 }
 # These choose between stderr and files, colours and detail. The log always goes to stderr.
 _IDLE_BOOLEANS = ("logtostderr", "alsologtostderr", "colorlogtostderr", "stop_logging_if_full_disk")
 _IDLE_VALUES = ("v", "vmodule", "stderrthreshold", "logbuflevel", "logbufsecs", "max_log_size")
 
 
+Function = Callable[..., None]
+
+
 def _spelling(name: str) -> str:
     return f"--{name}/--no{name}" if name in _BOOLEANS else f"--{name}"
 
 
-def tool_options(*used: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command these of the tools' flags, and the log's."""
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for name, settings in reversed(LOG_FLAGS.items()):
-            command = click.option(f"--{name}", envvar=f"GLOG_{name}", **settings)(command)
-        for name in reversed(used):
-            command = click.option(_spelling(name), **TOOL_FLAGS[name])(command)
-        return command
+def _adding(flags: Mapping[str, Mapping[str, Any]]) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        for name, settings in reversed(list(flags.items())):
+            function = click.option(_spelling(name), **settings)(function)
+        return function
 
     return decorate
 
 
-def options(*used: str, **helps: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command all of the flags, and pass it those in `used`, and the log's.
+def tool_options(*used: str) -> Callable[[Function], Function]:
+    """Give a command these of the tools' flags."""
+    return _adding({name: TOOL_FLAGS[name] for name in used})
+
+
+def net_options(*used: str, **helps: str) -> Callable[[Function], Function]:
+    """Give a command these of Caffe's flags, and --plugin. It refuses the others.
 
     `helps` replaces the help of a flag that means something else to this command.
     """
+    shown = {name: CAFFE_FLAGS[name] | {"show_default": True} for name in used}
+    for name, text in helps.items():
+        shown[name]["help"] = text
+    return lambda function: _adding(shown)(plugins.option(function))
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        command = plugins.option(tool_options()(command))
-        for name in reversed([*used, *(name for name in CAFFE_FLAGS if name not in used)]):
-            settings: dict[str, Any] = CAFFE_FLAGS[name] | {"show_default": True}
-            settings["help"] = helps.get(name, settings["help"])
-            if name not in used:
-                settings = {"hidden": True, "expose_value": False}
-            command = click.option(_spelling(name), **settings)(command)
-        return command
+
+def options(*used: str) -> Callable[[Function], Function]:
+    """For Caffe's own commands, which accept all of its flags. The log's are passed on too."""
+    hidden = {"hidden": True, "expose_value": False}
+    others = {name: hidden for name in CAFFE_FLAGS if name not in used}
+    return lambda function: net_options(*used)(_adding(others | LOG_FLAGS)(function))
+
+
+def command(least_level: int = 0) -> Callable[[Function], click.Command]:
+    """A command named after its function, which runs once the log's flags have started the log."""
+
+    def decorate(function: Function) -> click.Command:
+        @wraps(function)
+        def run(log_dir: str | None, minloglevel: int, **given: Any) -> None:
+            glog.start(log_dir, max(minloglevel, least_level))
+            function(**given)
+
+        made = click.command(function.__name__)(run)
+        made.params += [click.Option([f"--{name}"], **x) for name, x in LOG_FLAGS.items()]
+        return made
 
     return decorate
 
@@ -196,13 +226,25 @@ def split(value: str | None) -> list[str]:
     return [part for part in (value or "").split(",") if part]
 
 
-def shapes(context: click.Context, option: click.Parameter, values: Sequence[str]) -> Any:
-    """The callback of a flag that is given once for each blob, as NAME=N,C,H,W."""
+def shape_option(name: str, help: str) -> Callable[[Function], Function]:
+    """A flag that is given once for each blob. The command gets a dict, as its argument `name`."""
+    return click.option(
+        "--shape",
+        "--input_shape",
+        name,
+        metavar="BLOB=N,C,H,W",
+        multiple=True,
+        callback=_shapes,
+        help=f"{help} May be repeated.",
+    )
+
+
+def _shapes(context: click.Context, option: click.Parameter, values: Sequence[str]) -> Any:
     given = {}
     for value in values:
         name, _, sizes = value.rpartition("=")
         parts = sizes.replace("x", ",").split(",")
-        if not name or not all(part.strip().isdecimal() and len(part) < 20 for part in parts):
+        if not name or not all(part.strip().isdecimal() and len(part) < 19 for part in parts):
             raise click.BadParameter(f"{value!r} is not like data=1,3,224,224.")
         given[name] = tuple(map(int, parts))
     return given

@@ -18,7 +18,7 @@ log = logging.getLogger("caffe_on_torch.cli")
 _RUNNING = ("gpu", "precision", "compile", "level", "stage")
 
 
-@click.group(commands=[*tools.COMMANDS, *viewing.COMMANDS, *exporting.COMMANDS])
+@click.group(commands=[*tools.COMMANDS, *viewing.COMMANDS, exporting.export])
 @click.version_option(__version__, message="caffe-on-torch %(version)s")
 def cot() -> None:
     """Caffe, running on PyTorch. Write `cot` where you wrote `caffe`.

@@ -7,7 +7,7 @@ from types import FrameType
 import click
 import torch
 
-from caffe_on_torch.devices import gpu
+from caffe_on_torch.devices import choose_device, gpu
 from caffe_on_torch.distributed import launched_as, local_rank
 from caffe_on_torch.errors import CaffeError
 from caffe_on_torch.solvers import Action
@@ -24,6 +24,11 @@ def gpus(flag: str) -> list[torch.device]:
         return [gpu(int(index)) for index in split(flag)]
     except ValueError:
         raise click.UsageError(f"--gpu is {flag!r}; give a GPU's number, or `all`.") from None
+
+
+def first_device(flag: str | None) -> torch.device:
+    """Caffe's test and time use the first GPU of a list."""
+    return choose_device(next(iter(gpus(flag or "")), None))
 
 
 def workers_needed(flag: str | None) -> int:

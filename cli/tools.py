@@ -2,38 +2,20 @@
 
 import logging
 import random
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import click
 
-from caffe_on_torch import allocator, glog
+from caffe_on_torch import allocator
 
 from . import flags
 from .progress import progress_bar
 
 log = logging.getLogger("caffe_on_torch.cli")
 
-COMMANDS: list[click.Command] = []
 
-
-def _tool(*used: str) -> Callable[[Callable[..., None]], click.Command]:
-    """A command named after its function, with these flags and the log's."""
-
-    def decorate(function: Callable[..., None]) -> click.Command:
-        @wraps(function)
-        def run(log_dir: str | None, minloglevel: int, **given: Any) -> None:
-            glog.start(log_dir, minloglevel)
-            function(**given)
-
-        COMMANDS.append(click.command(function.__name__)(flags.tool_options(*used)(run)))
-        return COMMANDS[-1]
-
-    return decorate
-
-
-@_tool(
+@flags.command()
+@flags.tool_options(
     "backend",
     "gray",
     "shuffle",
@@ -66,7 +48,8 @@ def convert_imageset(
         write_database(db_name, backend.upper(), options.records(images, advance))
 
 
-@_tool("backend")
+@flags.command()
+@flags.tool_options("backend")
 @click.argument("input_db")
 @click.argument("output_file", required=False)
 def compute_image_mean(input_db: str, output_file: str | None, backend: str) -> None:
@@ -76,7 +59,7 @@ def compute_image_mean(input_db: str, output_file: str | None, backend: str) -> 
     mean.compute_image_mean(input_db, backend.upper(), output_file)
 
 
-@_tool()
+@flags.command()
 @click.argument("weights")
 @click.argument("model")
 @click.argument("blobs", metavar="BLOB[,...]")
@@ -112,7 +95,8 @@ def extract_features(
         features.extract_features(net, targets, batches, db_type.upper(), advance)
 
 
-@_tool("backend")
+@flags.command()
+@flags.tool_options("backend")
 @click.argument("images")
 @click.argument("labels")
 @click.argument("db_name")
@@ -123,7 +107,7 @@ def convert_mnist_data(images: str, labels: str, db_name: str, backend: str) -> 
     classics.convert_mnist_data(images, labels, db_name, backend.upper())
 
 
-@_tool()
+@flags.command()
 @click.argument("input_folder")
 @click.argument("output_folder")
 @click.argument("db_type", type=flags.BACKEND)
@@ -134,7 +118,7 @@ def convert_cifar_data(input_folder: str, output_folder: str, db_type: str) -> N
     classics.convert_cifar_data(input_folder, output_folder, db_type)
 
 
-def _add_upgrade(name: str, what: str) -> None:
+def _upgrade(name: str, what: str) -> click.Command:
     @click.argument("source", metavar="IN")
     @click.argument("target", metavar="OUT")
     def upgrade(source: str, target: str) -> None:
@@ -143,9 +127,16 @@ def _add_upgrade(name: str, what: str) -> None:
         getattr(upgrade_files, name)(source, target)
 
     upgrade.__name__, upgrade.__doc__ = name, f"Upgrade {what}."
-    _tool()(upgrade)
+    return flags.command()(upgrade)
 
 
-_add_upgrade("upgrade_net_proto_text", "an old net's prototxt")
-_add_upgrade("upgrade_net_proto_binary", "an old .caffemodel")
-_add_upgrade("upgrade_solver_proto_text", "an old solver's prototxt")
+COMMANDS = [
+    convert_imageset,
+    compute_image_mean,
+    extract_features,
+    convert_mnist_data,
+    convert_cifar_data,
+    _upgrade("upgrade_net_proto_text", "an old net's prototxt"),
+    _upgrade("upgrade_net_proto_binary", "an old .caffemodel"),
+    _upgrade("upgrade_solver_proto_text", "an old solver's prototxt"),
+]

@@ -2,39 +2,16 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
-from caffe_on_torch import glog
-
 from . import flags
 
-COMMANDS: list[click.Command] = []
 _DEPARTS = 2  # the exit status; bad input has 1
-
-
-def _command(function: Callable[..., None]) -> None:
-    """A command named after its function, whose log has only warnings and errors."""
-
-    @wraps(function)
-    def run(log_dir: str | None, minloglevel: int, **given: Any) -> None:
-        glog.start(log_dir, max(minloglevel, 1))
-        function(**given)
-
-    COMMANDS.append(click.command(function.__name__)(run))
-
-
-_SHAPE = click.option(
-    "--shape",
-    "--input_shape",
-    metavar="BLOB=N,C,H,W",
-    multiple=True,
-    callback=flags.shapes,
-    help="The shape of an input, or of a top that cannot be known. May be repeated.",
-)
+_command = flags.command(least_level=1)  # the lines of building a net would bury a report
+_SHAPE = flags.shape_option("shapes", "The shape of an input, or of a top that cannot be known.")
 _JSON = click.option("--json/--nojson", help="Print JSON, for scripts.")
 _PHASE = {"phase": "The net's phase.  [default: TEST]"}
 
@@ -60,8 +37,8 @@ def _show(report: Mapping[str, Any], as_json: bool) -> None:
     show_default=True,
     help="How many of a database's records to decode.",
 )
-@flags.options("phase", "level", "stage", **_PHASE)
-def inspect(file: str, json: bool, text: bool, shape: Any, stage: str | None, **given: Any) -> None:
+@flags.net_options("phase", "level", "stage", **_PHASE)
+def inspect(file: str, json: bool, text: bool, stage: str | None, **given: Any) -> None:
     """Say what is in any Caffe file.
 
     FILE is a net, a solver, weights, a solver state, a mean or a database.
@@ -76,7 +53,7 @@ def inspect(file: str, json: bool, text: bool, shape: Any, stage: str | None, **
     else:
         from caffe_on_torch import inspection
 
-        _show(inspection.inspect(file, stages=flags.split(stage), shapes=shape, **given), json)
+        _show(inspection.inspect(file, stages=flags.split(stage), **given), json)
 
 
 @_command
@@ -91,14 +68,12 @@ def inspect(file: str, json: bool, text: bool, shape: Any, stage: str | None, **
 )
 @click.option("--blobs/--noblobs", help="Draw as pycaffe does, with a node for each blob.")
 @_SHAPE
-@flags.options("phase", "level", "stage", **_PHASE)
-def draw(
-    net: str, output: str, rankdir: str, blobs: bool, shape: Any, stage: str | None, **given: Any
-) -> None:
+@flags.net_options("phase", "level", "stage", **_PHASE)
+def draw(net: str, output: str, rankdir: str, blobs: bool, stage: str | None, **given: Any) -> None:
     """Draw a net's prototxt as OUT.svg, .png, .pdf..."""
     from caffe_on_torch.inspection import drawing, nets
 
-    choices = nets.Choices(stages=flags.split(stage), shapes=shape, **given)
+    choices = nets.Choices(stages=flags.split(stage), **given)
     drawing.draw(net, output, choices, rankdir, blobs)
 
 
@@ -107,7 +82,6 @@ def draw(
 @click.option("-o", "--output", metavar="FILE", help="A .png, .svg, .pdf or .csv.")
 @click.option("--label", metavar="NAME", multiple=True, help="Give one for each LOG.")
 @click.option("--only", metavar="SERIES", multiple=True, help="Such as 'test/*'. May be repeated.")
-@flags.tool_options()
 def plot(logs: Sequence[str], output: str | None, label: Sequence[str], only: Any) -> None:
     """Plot training logs, ours or Caffe's.
 
@@ -137,7 +111,7 @@ def plot(logs: Sequence[str], output: str | None, label: Sequence[str], only: An
     help="The largest error that still agrees, as a share of a blob's largest value.",
 )
 @_JSON
-@flags.options("model", "weights", "phase", "level", "stage", "gpu", **_PHASE)
+@flags.net_options("model", "weights", "phase", "level", "stage", "gpu", **_PHASE)
 def compare(
     dump: str,
     model: str | None,
@@ -158,7 +132,7 @@ def compare(
     from caffe_on_torch.inspection import comparing
     from caffe_on_torch.plain import printable
 
-    from .commands import first_device
+    from .process import first_device
 
     report = comparing.compare(
         model,
@@ -178,3 +152,6 @@ def compare(
         click.echo(printable(comparing.verdict(report)))
     if not report["agrees"]:
         sys.exit(_DEPARTS)
+
+
+COMMANDS = [inspect, draw, plot, compare]
