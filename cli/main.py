@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import errno
 import logging
 import os
 import sys
@@ -98,6 +99,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         log.error(str(error))
         sys.exit(1)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:  # such as under stdout
+            sys.exit(f"Error: {error.strerror}.")
         if not limits.is_out_of_memory(error):
             raise
         where = "".join(f" {note}" for note in getattr(error, "__notes__", ()))

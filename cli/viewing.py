@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -93,6 +94,8 @@ def plot(logs: Sequence[str], output: str | None, label: Sequence[str], only: An
         raise click.UsageError(f"there are {len(logs)} logs and {len(label)} labels.")
     found = []
     for log, name in zip(logs, label or logs, strict=True):
+        if Path(log).suffix[1:].lower() in plot.FORMATS:
+            raise click.UsageError(f"{log} is not a log. To write it, give -o before its name.")
         found += runs.read_runs([log] if os.path.exists(log) else flags.split(log) or [log], name)
     found = runs.select(found, only) if only else found
     if output:

@@ -20,7 +20,7 @@ from caffe_on_torch.files import StrPath, replacing
 log = logging.getLogger(__name__)
 
 MOST_PANELS = 12
-_FORMATS = ("png", "svg", "pdf", "jpg", "jpeg", "webp", "eps")
+FORMATS = ("csv", "png", "svg", "pdf", "jpg", "jpeg", "webp", "eps")
 _MARKERS = "osD^vP"
 _MOST_MARKERS = 40
 _SHORT_TITLE = 13  # characters, which leave room for the last values
@@ -45,8 +45,8 @@ _LOSSES, _SCORES, _RATES, _ELEMENTS = range(4)
 def save(runs: Sequence[Run], path: StrPath) -> None:
     """Write a picture, or CSV, as the file's extension says."""
     kind = Path(path).suffix[1:].lower()
-    if kind not in ("csv", *_FORMATS):
-        raise CaffeError(f"{path}: the name must end in .csv, .{', .'.join(_FORMATS)}.")
+    if kind not in FORMATS:
+        raise CaffeError(f"{path}: the name must end in .{', .'.join(FORMATS)}.")
     with replacing(path, CaffeError) as scratch:
         if kind == "csv":
             scratch.write_text(format_csv(runs), encoding="utf-8")

@@ -1,6 +1,7 @@
 """Running a net on a dump of another runtime's blobs, and finding where the two part."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -36,8 +37,8 @@ def compare(
 
     A blob's error is its largest difference, over the dump's largest magnitude.
     """
-    if not tolerance >= 0:
-        raise CaffeError(f"the tolerance is {tolerance}; give a number from 0 up.")
+    if not 0 <= tolerance < np.inf:
+        raise CaffeError(f"the tolerance is {tolerance}; give a finite number from 0 up.")
     builder = NetBuilder(model)
     entries = filter_layers(builder.definition, builder.state(phase, level, stages))
     written = {name: None for entry in entries for name in entry.spec.top}
@@ -46,7 +47,8 @@ def compare(
         plan = _Plan(entries, arrays)
         net = plan.build(builder.definition, phase).to(device)
         if paths := list(weights):
-            net.load_weights(*paths)
+            with plan.naming_unexpected_inputs():
+                net.load_weights(*paths)
         elif any(layer.blobs for node in net.graph.nodes for layer in node.layers):
             raise WeightsError(f"{model}: this net has weights. Give the file that holds them.")
         inputs = (np.array(plan.inputs[name], np.float32) for name in net.graph.inputs)
@@ -82,7 +84,7 @@ def verdict(report: Report) -> str:
     """The outcome of `compare`, in a sentence."""
     if report["agrees"]:
         worst = max(row["error"] for row in report["blobs"])
-        return f"Every blob agrees. The largest error is {worst:.2g}."
+        return f"Every compared blob agrees. The largest error is {worst:.2g}."
     layers = ", ".join(map(repr, report["first_layers"]))
     which = "layer" if len(report["first_layers"]) == 1 else "one of the layers"
     return f"The first blob to depart is {report['first_blob']!r}, at {which} {layers}."
@@ -93,6 +95,7 @@ class _Plan:
 
     def __init__(self, entries: list[Entry], arrays: Dump) -> None:
         self.inputs: dict[str, NDArray[Any]] = {}
+        self.unexpected: dict[str, list[int]] = {}  # shapes that the prototxt does not give
         self.entries: list[Entry] = []
         self.notes: list[str] = []
         self.dump = arrays.path
@@ -104,6 +107,10 @@ class _Plan:
                 fed = {name: arrays.read(name) for name in tops if name in arrays.names}
                 lacking += [name for name in tops if name not in fed]
                 self.inputs |= fed
+                declared = [tuple(shape.dim) for shape in spec.input_param.shape]
+                self.unexpected |= {
+                    k: [*x.shape] for k, x in fed.items() if x.shape not in declared
+                }
                 spec = schema.LayerParameter(name=spec.name, type="Input", top=list(fed))
                 for array in fed.values():
                     spec.input_param.shape.add(dim=array.shape)
@@ -139,9 +146,13 @@ class _Plan:
                 entry.spec.ClearField(field)
             param.layer.append(entry.spec)
         runnable = NetDefinition(param, definition.source, [entry.line for entry in self.entries])
-        shapes = {name: list(array.shape) for name, array in self.inputs.items()}
-        with located(f"with the inputs {shapes} of {self.dump}"):
+        with self.naming_unexpected_inputs():
             return NetBuilder(runnable).build(phase, outputs=self.outputs)
+
+    def naming_unexpected_inputs(self) -> AbstractContextManager[None]:
+        """A dump in another order of axes would otherwise be blamed on the net or its weights."""
+        where = f"with the inputs {self.unexpected} of {self.dump}, taken as N, C, H, W"
+        return located(where) if self.unexpected else nullcontext()
 
 
 def _is_fixed(spec: Message, arrays: Dump) -> bool:

@@ -22,6 +22,12 @@ _SIGNATURES = {
     rb"\x08": "solver state",
     rb"\xff\xfe|\xfe\xff": "net",  # UTF-16, which the parser explains
 }
+_FOREIGN = {
+    rb"PK\x03\x04": "a zip archive, as .npz and .pt2 files are",
+    rb"\x1f\x8b": "compressed with gzip",
+    rb"\x89PNG|\xff\xd8\xff": "a picture",
+    rb'(?s).{4}\0{4}\{"': "a .safetensors file",
+}
 _CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 _ENOUGH_TEXT = 2**20
 
@@ -68,6 +74,10 @@ def identify(path: StrPath) -> str:
             raise CaffeError(f"{path}: this is a pipe or a device. Save it to a file first.")
         with file.open("rb") as stream:
             start = stream.read(_ENOUGH_TEXT)
+    foreign = [what for signature, what in _FOREIGN.items() if re.match(signature, start)]
+    if foreign or file.suffix == ".onnx":  # which begins as a solver state does
+        what = foreign[0] if foreign else "an ONNX model"
+        raise CaffeError(f"{path}: this is {what}, not one of Caffe's files.")
     for signature, kind in _SIGNATURES.items():
         if re.match(signature, start):
             return _hdf5_kind(path) if kind == "hdf5" else kind

@@ -58,7 +58,7 @@ def test_caffes_dump_agrees(blobs, compare):
         *("a/1x1", "left", "right", "view", "sum", "loss")
     }
     assert (report["agrees"], report["not_in_dump"]) == (True, [])
-    assert "Every blob agrees" in compare(blobs).splitlines()[-1]
+    assert "Every compared blob agrees" in compare(blobs).splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +116,15 @@ def test_names_stay_text(name, compare):
     printed = compare({"data": [-1], name: [2], f"{name}!": [0]}, weights="", status=2)
     assert printed.splitlines()[1].count(AWKWARD.get(name, name)) == 2
     assert "The net has no blob" in printed and printed.replace("\n", "").isprintable()
+
+
+def test_channels_last_is_blamed_on_the_dump_and_missing_weights_are_not(compare):
+    Path("deploy.prototxt").write_text(SOURCE + conv("data", "y"))
+    load("deploy.prototxt").save(WEIGHTS)
+    blobs = {"data": np.zeros((2, 3, 6, 7)), "y": np.zeros((2, 4, 4, 5))}
+    error = compare(blobs | {"data": np.zeros((2, 6, 7, 3))}, status=1)
+    assert "{'data': [2, 6, 7, 3]} of dump.npz, taken as N, C, H, W" in error
+    assert "] absent: cannot be read" in compare(blobs, weights="absent", status=1)
 
 
 class Trap:

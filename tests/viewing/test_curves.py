@@ -179,6 +179,8 @@ def test_a_picture_has_a_panel_for_each_quantity_up_to_a_limit(run):
     ("arguments", "phrase"),
     [
         (["absent"], "absent: cannot be read"),
+        (["log", "plot.png"], "plot.png is not a log. To write it, give -o"),
+        (["a.csv", "-o", "a.csv"], "a.csv is not a log"),
         (["wide"], "not UTF-16"),
         (["log", "-o", "plot.docx"], "must end in .csv"),
         (["log", "-o", "absent/plot.png"], "cannot be written"),

@@ -1,11 +1,13 @@
 """`cot inspect`, on files of numbers."""
 
+import gzip
 import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import cv2
 import h5py
 import numpy as np
 import pytest
@@ -18,7 +20,9 @@ from caffe_on_torch.inspection.statistics import Statistics
 from caffe_on_torch.proto import binary, schema
 from caffe_on_torch.proto.stored import StoredBlob
 from tests.data.samples import encoded, picture
-from tests.helpers import COT, images
+from tests.export.cases import export, write_net
+from tests.helpers import COT, images, linear
+from tests.parity import input_layer
 from tests.project import write_project
 from tests.viewing.names import AWKWARD
 
@@ -157,6 +161,17 @@ def test_other_things_are_named_for_what_they_are(run):
     assert "cannot be read" in run("inspect", "absent", status=1).err
 
 
+def test_other_programs_files_are_not_called_damaged(run):
+    write_net(input_layer({"x": (1, 2)}) + linear("x", "y"))
+    Path("out.gz").write_bytes(gzip.compress(Path("net.caffemodel").read_bytes()))
+    Path("out.png").write_bytes(cv2.imencode(".png", images(1, (2, 2))[0])[1])
+    kinds = {".onnx": "an ONNX model", ".npz": "a zip archive", ".safetensors": "a .safetensors"}
+    for suffix in kinds:
+        export(suffix)
+    for suffix, kind in (kinds | {".gz": "compressed with gzip", ".png": "a picture"}).items():
+        assert f"this is {kind}" in run("inspect", f"out{suffix}", status=1).err
+
+
 EDGES = [0, -0.0, 1, 0.1, 1e6, 1234567, 1e-5, 1e-40, 1e-45, 3.4028235e38, np.inf, -np.inf, np.nan]
 ANY_BITS = np.random.RandomState(0).randint(2**32, size=300, dtype=np.uint32).view(np.float32)
 FORKS_FIELDS = b"\xf8\x7f\x07" + b"\xfd\x7fabcd" + b"\xf9\x7fabcdefgh" + b"\xfa\x7f\x02\x08\x01"
@@ -194,3 +209,13 @@ def test_text_stops_quietly_when_the_pipe_closes():
         assert process.stdout.readline() == b'name: "#"\n'
         process.stdout.close()
         assert process.stderr.read() == b""
+
+
+@pytest.mark.parametrize("flag", ["--text", "--json"])
+def test_a_full_disk_under_stdout_gets_a_message(flag):
+    binary.write_net("weights", weights_of([1]))
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [*COT, "inspect", "weights", flag], stdout=full, stderr=subprocess.PIPE
+        )
+    assert done.returncode and b"No space left" in done.stderr and b"Traceback" not in done.stderr

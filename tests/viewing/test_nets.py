@@ -187,6 +187,11 @@ def drawn(run, *options):
     return [text.text for text in ElementTree.parse("net.svg").iterfind(".//{*}text")]
 
 
+def test_a_solver_is_not_drawn_as_an_empty_net(run):
+    write_project()
+    assert "this is a solver" in run("draw", "solver.prototxt", "net.svg", status=1).err
+
+
 def test_a_drawing_folds_in_place_layers_and_shows_shapes(run):
     write_project()
     Path("net").write_text(NET)
