@@ -1,6 +1,6 @@
 """The deploy form of a net: inputs in place of data layers, and predictions in place of losses."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 from caffe_on_torch.errors import DataError, DefinitionError, WeightsError, did_you_mean, located
@@ -31,8 +31,12 @@ def load_deployed(
     outputs: Sequence[str] | None,
     input_shapes: Shapes,
     strict: bool,
+    kept: Container[str] = (),
 ) -> tuple[Net, list[str]]:
-    """The TEST net in its deploy form, and a sentence for each change."""
+    """The TEST net in its deploy form, and a sentence for each change.
+
+    Without `outputs`, the layers named in `kept` stay even in a branch that would be left out.
+    """
     definition = NetDefinition.of(model)
     settled = definition.with_input_shapes({})
     entries = filter_layers(settled, NetBuilder(settled).state("TEST", level, stages))
@@ -49,6 +53,8 @@ def load_deployed(
                 + did_you_mean(name, made)
             )
         wanted = list(outputs)
+    else:
+        wanted += [top for x in running if x.spec.name in kept for top in x.spec.top]
     if not wanted:
         raise DefinitionError(
             f"{definition.source}: the net has no outputs in TEST at level {level} with stages "

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from caffe_on_torch.errors import CaffeError, WeightsError, did_you_mean, located
+from caffe_on_torch.errors import CaffeError, did_you_mean, located
 from caffe_on_torch.export import weights as weight_files
 from caffe_on_torch.export.report import Exported
-from caffe_on_torch.files import StrPath, replacing
+from caffe_on_torch.files import StrPath, reading, replacing
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import StoredBlob, StoredLayer
 
@@ -54,21 +54,28 @@ def export_model(
         paths = [stack.enter_context(replacing(path, CaffeError)) for path in targets]
         for path in paths:
             path.touch()  # a folder that cannot be written is found out before the work
-        net, notes = None, list[str]()
-        if model is not None:
+        names, shapes = _listed(outputs or ()), input_shapes or {}
+        options = (level, _listed(stages), names or None, shapes, strict)
+        if is_model:
             from caffe_on_torch.export.deploy import load_deployed
-
-            stages, names = (_listed(x) for x in (stages, outputs or ()))
-            options = (level, stages, names or None, input_shapes or {}, strict)
-            net, notes = load_deployed(model, weights, *options)
-        if net is not None and is_model:
             from caffe_on_torch.export.models import write_model
 
+            assert model is not None
+            net, notes = load_deployed(model, weights, *options)
             report = write_model(net, suffix, paths)
             return replace(report, files=tuple(targets), notes=(*notes, *report.notes))
         assert weights is not None
         layers = weight_files.read_layers(weights)
-        layers = layers if net is None else _as_the_net_has_them(layers, net)
+        if model is not None:
+            from caffe_on_torch.export.deploy import load_deployed
+
+            net, _ = load_deployed(model, weights, *options, kept={x.name for x in layers})
+            layers = _as_the_net_has_them(layers, net)
+        elif names or shapes:
+            raise CaffeError(
+                f"{output}: outputs and input shapes describe a net, and there is no prototxt. "
+                "A weights file always gets every layer."
+            )
         with located(str(weights)):
             weight_files.WRITERS[suffix](layers, paths[0])
         blobs = [blob.data for layer in layers for blob in layer.blobs if blob is not None]
@@ -81,16 +88,31 @@ def _listed(names: Iterable[str]) -> list[str]:
 
 
 def _check_targets(targets: list[Path], sources: list[StrPath]) -> None:
+    """A .py export is two files. It replaces only such a pair, and nothing else replaces half."""
+    output = targets[0]
     for target in filter(os.path.exists, targets):
         if not target.is_file():
             raise CaffeError(f"{target}: this is not a file. Choose another name for the output.")
         if any(os.path.exists(source) and target.samefile(source) for source in sources):
             raise CaffeError(f"{target}: this is the file being read. Choose another name.")
-        if target is not targets[0] and not weight_files.belongs_to_source(target):
-            raise WeightsError(
-                f"{target}: the weights of {targets[0].name} would replace this file, which is "
-                "not from a .py export. Move it, or choose another name for the output."
+        if len(targets) > 1 and target.stat().st_size and not _is_from_source_export(target):
+            raise CaffeError(
+                f"{target}: writing {output.name} would replace this file, which is not from a "
+                ".py export. Move it, or choose another name for the output."
             )
+    source = output.with_suffix(".py")
+    if len(targets) == 1 and source.exists() and _is_from_source_export(output):
+        raise CaffeError(
+            f"{output}: {source.name} loads its weights from this file, under other keys. "
+            "Choose another name for the output."
+        )
+
+
+def _is_from_source_export(path: Path) -> bool:
+    if path.suffix.lower() == ".py":
+        with reading(path, CaffeError):
+            return weight_files.SOURCE_HEADING.encode() in path.read_bytes()
+    return path.suffix == ".safetensors" and weight_files.belongs_to_source(path)
 
 
 def _as_the_net_has_them(layers: list[StoredLayer], net: "Net") -> list[StoredLayer]:

@@ -21,6 +21,8 @@ Runner: TypeAlias = Callable[[Tensors], Tensors]
 # Takes the trace, an input with no open axis of size 1, and the paths to write.
 Format: TypeAlias = Callable[..., Runner]
 
+_NARROWED = "torch.export's program refuses some of them. A larger --input_shape may keep them open"
+
 
 def write_onnx(trace: Trace, example: Tensors, path: Path) -> Runner:
     require("onnx", "export")
@@ -33,12 +35,12 @@ def write_onnx(trace: Trace, example: Tensors, path: Path) -> Runner:
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = torch.get_num_threads()
-    with _running("ONNX Runtime"):
+    with _running("ONNX Runtime cannot load this net"):
         session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def run(given: Tensors) -> Tensors:
         feed = {inputs[name]: x.contiguous().numpy() for name, x in given.items()}
-        with _running("ONNX Runtime"):
+        with _running("ONNX Runtime cannot run this net"):
             tops = session.run(list(outputs.values()), feed)
         return dict(zip(outputs, map(torch.from_numpy, tops), strict=True))
 
@@ -63,8 +65,9 @@ def write_program(trace: Trace, example: Tensors, path: Path) -> Runner:
     module.load_state_dict(source.weights)
     arguments = tuple(example[name] for name in source.inputs)
     shapes = [dict.fromkeys(trace.axes[name], torch.export.Dim.AUTO) for name in source.inputs]
+    refusal = NeedsFixedSize if any(shapes) else NotExportable
     with _quiet():
-        with _running("torch.export", NeedsFixedSize if any(shapes) else NotExportable):
+        with _running("torch.export cannot follow this net", refusal):
             program = torch.export.export(module, arguments, dynamic_shapes=tuple(shapes))
         with path.open("wb") as file:
             torch.export.save(program, file)
@@ -73,7 +76,7 @@ def write_program(trace: Trace, example: Tensors, path: Path) -> Runner:
 
     def guarded(given: Tensors) -> Tensors:
         # torch may have narrowed an axis to the sizes that round as the example's do.
-        with _running("the exported program", NeedsFixedSize if any(shapes) else NotExportable):
+        with _running(_NARROWED if any(shapes) else "the exported program cannot run", refusal):
             return run(given)
 
     return guarded
@@ -94,7 +97,7 @@ def _calling(module: Callable[..., Tensors], source: Source) -> Runner:
 
 
 @contextmanager
-def _running(what: str, refusal: type[NotExportable] = NotExportable) -> Iterator[None]:
+def _running(failure: str, refusal: type[NotExportable] = NotExportable) -> Iterator[None]:
     """These libraries' errors have no common base."""
     try:
         yield
@@ -102,7 +105,7 @@ def _running(what: str, refusal: type[NotExportable] = NotExportable) -> Iterato
         raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0]
-        raise refusal(f"{what} cannot run this net: {reason}") from error
+        raise refusal(f"{failure}: {reason}") from error
 
 
 @contextmanager

@@ -15,11 +15,12 @@ from caffe_on_torch.export.names import Identifiers, Names
 from caffe_on_torch.export.primitives import PRIMITIVES
 from caffe_on_torch.export.symbols import Symbol, history
 from caffe_on_torch.export.tracing import Step, Trace
+from caffe_on_torch.export.weights import SOURCE_HEADING
 
 _GLOBALS = ("torch", "nn", "F", "Tensor", "Callable", "Path", "Net", "load", "load_file", "self")
 _MODULE_ATTRIBUTES = dir(nn.Module())
 _FILE = '''\
-"""A Caffe net as a PyTorch module, written by caffe-on-torch.
+"""{heading}
 
 `load()` gives it with its weights, in eval mode. It needs only torch and safetensors.
 """
@@ -88,6 +89,7 @@ def to_source(trace: Trace) -> Source:
     imports += ["import torch"] * ("torch." in code)
     imports += ["import torch.nn.functional as F"] * ("F." in code)
     text = _FILE.format(
+        heading=SOURCE_HEADING,
         imports="\n".join(imports),
         from_torch="Tensor, nn" if helpers else "nn",
         comments=_indented(comments, 1),

@@ -13,7 +13,8 @@ from caffe_on_torch.files import StrPath
 from caffe_on_torch.proto import schema, snapshots
 from caffe_on_torch.proto.stored import Floats, SavedLayer, StoredBlob, StoredLayer
 
-# The metadata of a .safetensors that belongs to a .py export.
+# How the two files of a .py export are known: the source's first words, and the weights' metadata.
+SOURCE_HEADING = "A Caffe net as a PyTorch module, written by caffe-on-torch."
 SOURCE_MARK = {"format": "pt", "for": "the .py file of this name"}
 
 
@@ -61,7 +62,8 @@ def _write_caffe(layers: list[StoredLayer], path: Path, hdf5: bool) -> None:
         if padded or len(blobs) < len(layer.blobs):
             why = "has its shapes in the old four-axis form" if padded else "borrows some blobs"
             raise WeightsError(
-                f"layer {layer.name!r} {why}, so converting it needs the prototxt. Give that too."
+                f"layer {layer.name!r} {why}, so converting it needs the prototxt (--model) of a "
+                "TEST net that has this layer."
             )
         saved.append(SavedLayer(schema.LayerParameter(name=layer.name), blobs, [True] * len(blobs)))
     snapshots.write_weights(path, "", saved, with_diff=False, hdf5=hdf5)

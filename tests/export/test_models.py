@@ -269,6 +269,29 @@ def test_source_does_not_replace_weights_that_are_not_its_own():
     assert export(".py") == export(".py")
 
 
+def test_source_does_not_replace_a_script_and_weights_do_not_replace_its_own():
+    write_net(SMALL)
+    Path("out.py").write_text("print('a training script')")
+    before = folder()
+    with refused("out.py", "not from a .py export"):
+        export(".py")
+    assert folder() == before
+    Path("out.py").write_text("")  # as mktemp leaves it
+    export(".py")
+    before = folder()
+    with refused("out.safetensors", "out.py loads its weights from this file"):
+        export(".safetensors")
+    assert folder() == before
+
+
+def test_a_program_that_a_map_of_one_pixel_fixes_says_how_to_open_it():
+    write_net(input_layer({"data": (1, 3, 3, 3)}) + conv("data", "a") + layer("Softmax", "a", "b"))
+    report = export(".pt2")
+    assert report.inputs["data"] == ("batch", 3, 3, 3) and "larger --input_shape" in report.notes[0]
+    report = export(".pt2", input_shapes={"data": (1, 3, 9, 9)})
+    assert report.inputs["data"] == ("batch", 3, "height", "width")
+
+
 def test_bad_output_names():
     write_net(SMALL)
     for name, phrase in {

@@ -74,3 +74,32 @@ def test_borrowed_blobs_are_restored_from_the_prototxt():
         cot.export_model(None, "w.h5", "w.caffemodel")
     cot.export_model("net.prototxt", "w.h5", "w.caffemodel")
     assert_close(cot.read_weights("w.caffemodel"), cot.read_weights("net.caffemodel"), 0)
+
+
+def test_the_prototxt_also_gives_the_shapes_of_a_side_branch():
+    heads = {"main": "", "side": "loss_weight: 0.3"}
+    net = write_net(
+        input_layer({"data": X, "label": (2,)})
+        + "".join(
+            linear("data", name) + layer("SoftmaxWithLoss", f"{name} label", f"{name}_loss", weight)
+            for name, weight in heads.items()
+        )
+    )
+    expected = {x.spec.name: [b.detach() for b in x.blobs] for x in net.layers if x.blobs}
+    old = [
+        SavedLayer(
+            schema.LayerParameter(name=name),
+            [StoredBlob(np.array(blob.numpy(), ndmin=4), legacy=True) for blob in blobs],
+            [True] * 2,
+        )
+        for name, blobs in expected.items()
+    ]
+    binary.write_weights("old", "", old)
+    cot.export_model("net.prototxt", "old", "w.h5")
+    assert_close(cot.read_weights("w.h5"), expected, 0)
+
+
+def test_outputs_do_not_pass_for_a_choice_of_weights():
+    write_net(NET)
+    with refused("w.npz", "always gets every layer"):
+        cot.export_model(None, "net.caffemodel", "w.npz", outputs=["file"])
