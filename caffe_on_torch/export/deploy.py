@@ -31,7 +31,7 @@ def load_deployed(
     outputs: Sequence[str] | None,
     input_shapes: Shapes,
     strict: bool,
-    kept: Container[str] = (),
+    kept: Container[str],
 ) -> tuple[Net, list[str]]:
     """The TEST net in its deploy form, and a sentence for each change.
 

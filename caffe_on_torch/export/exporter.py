@@ -47,6 +47,12 @@ def export_model(
     if (model if is_model else weights) is None:
         missing = "the net's prototxt (--model)" if is_model else "a weights file (--weights)"
         raise CaffeError(f"{output}: a {suffix} export needs {missing}.")
+    names, shapes = _listed(outputs or ()), input_shapes or {}
+    if model is None and (names or shapes):
+        raise CaffeError(
+            f"{output}: outputs and input shapes describe a net, and there is no prototxt. "
+            "A weights file always gets every layer."
+        )
     targets = [target, target.with_suffix(".safetensors")] if suffix == ".py" else [target]
     _check_targets(targets, [x for x in (model, weights) if isinstance(x, str | os.PathLike)])
 
@@ -54,37 +60,36 @@ def export_model(
         paths = [stack.enter_context(replacing(path, CaffeError)) for path in targets]
         for path in paths:
             path.touch()  # a folder that cannot be written is found out before the work
-        names, shapes = _listed(outputs or ()), input_shapes or {}
-        options = (level, _listed(stages), names or None, shapes, strict)
-        if is_model:
-            from caffe_on_torch.export.deploy import load_deployed
-            from caffe_on_torch.export.models import write_model
-
-            assert model is not None
-            net, notes = load_deployed(model, weights, *options)
-            report = write_model(net, suffix, paths)
-            return replace(report, files=tuple(targets), notes=(*notes, *report.notes))
-        assert weights is not None
-        layers = weight_files.read_layers(weights)
+        net, changes = None, list[str]()
+        layers = [] if is_model or weights is None else weight_files.read_layers(weights)
         if model is not None:
             from caffe_on_torch.export.deploy import load_deployed
 
-            net, _ = load_deployed(model, weights, *options, kept={x.name for x in layers})
-            layers = _as_the_net_has_them(layers, net)
-        elif names or shapes:
-            raise CaffeError(
-                f"{output}: outputs and input shapes describe a net, and there is no prototxt. "
-                "A weights file always gets every layer."
-            )
+            options = (level, _listed(stages), names or None, shapes, strict)
+            net, changes = load_deployed(model, weights, *options, {x.name for x in layers})
+        unfilled = [] if strict or net is None else _unfilled(net, weights)
+        if net is not None and is_model:
+            from caffe_on_torch.export.models import write_model
+
+            report = write_model(net, suffix, paths)
+            return replace(report, files=tuple(targets), notes=(*changes, *unfilled, *report.notes))
+        layers = layers if net is None else _as_the_net_has_them(layers, net)
         with located(str(weights)):
             weight_files.WRITERS[suffix](layers, paths[0])
         blobs = [blob.data for layer in layers for blob in layer.blobs if blob is not None]
         count = f"{sum(x.size for x in blobs)} values in {len(blobs)} blobs of {len(layers)} layers"
-        return Exported((target,), notes=(count,))
+        return Exported((target,), notes=(*unfilled, count))
 
 
 def _listed(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
+
+
+def _unfilled(net: "Net", weights: StrPath | None) -> list[str]:
+    """A note of the layers that have no trained weights, if there are any."""
+    stored = () if weights is None else {x.name for x in weight_files.read_layers(weights)}
+    names = [repr(x.spec.name) for x in net.layers if x.blobs and x.spec.name not in stored]
+    return [f"Untrained, as no weights were given for them: {', '.join(names)}."] if names else []
 
 
 def _check_targets(targets: list[Path], sources: list[StrPath]) -> None:

@@ -256,6 +256,11 @@ def test_layers_without_weights_are_an_error_unless_not_strict():
         cot.export_model("net.prototxt", None, "out.onnx")
     assert not Path("out.onnx").exists()
     assert export(".onnx", strict=False).error < 1e-5
+    for suffix in ".onnx", ".npz":
+        assert (
+            "Untrained, as no weights were given for them: 'new'."
+            in export(suffix, strict=False).notes
+        )
 
 
 def test_source_does_not_replace_weights_that_are_not_its_own():
