@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from caffe_on_torch import CaffeError, __version__, allocator, glog, limits
+from caffe_on_torch import CaffeError, __version__, glog, limits
 
 from . import exporting, flags, tools, viewing
 
@@ -37,6 +37,8 @@ def _run(
     if name == "train" and os.environ.get("LOCAL_RANK") and os.environ.get("RANK", "0") != "0":
         log_dir, minloglevel = None, 2  # only rank 0 logs
     glog.start(log_dir, minloglevel)
+    from caffe_on_torch import allocator
+
     from . import commands, process, workers
 
     allocator.keep_freed_memory()

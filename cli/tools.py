@@ -6,8 +6,6 @@ from typing import Any
 
 import click
 
-from caffe_on_torch import allocator
-
 from . import flags
 from .progress import progress_bar
 
@@ -84,6 +82,7 @@ def extract_features(
         raise click.UsageError(
             f"there are {len(names)} blobs and {len(paths)} databases. Give one for each blob."
         )
+    from caffe_on_torch import allocator
     from caffe_on_torch.devices import choose_device
     from caffe_on_torch.net import features, load
 
