@@ -1,5 +1,6 @@
 """The commands and their flags."""
 
+import errno
 import logging
 import os
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 
 import click
 
-from caffe_on_torch import CaffeError, __version__, allocator, glog, limits
+from caffe_on_torch import CaffeError, __version__, glog, limits
 
 from . import exporting, flags, tools, viewing
 
@@ -18,7 +19,7 @@ log = logging.getLogger("caffe_on_torch.cli")
 _RUNNING = ("gpu", "precision", "compile", "level", "stage")
 
 
-@click.group(commands=[*tools.COMMANDS, *viewing.COMMANDS, *exporting.COMMANDS])
+@click.group(commands=[*tools.COMMANDS, *viewing.COMMANDS, exporting.export])
 @click.version_option(__version__, message="caffe-on-torch %(version)s")
 def cot() -> None:
     """Caffe, running on PyTorch. Write `cot` where you wrote `caffe`.
@@ -36,6 +37,8 @@ def _run(
     if name == "train" and os.environ.get("LOCAL_RANK") and os.environ.get("RANK", "0") != "0":
         log_dir, minloglevel = None, 2  # only rank 0 logs
     glog.start(log_dir, minloglevel)
+    from caffe_on_torch import allocator
+
     from . import commands, process, workers
 
     allocator.keep_freed_memory()
@@ -98,6 +101,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         log.error(str(error))
         sys.exit(1)
     except Exception as error:
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:  # such as under stdout
+            sys.exit(f"Error: {error.strerror}.")
         if not limits.is_out_of_memory(error):
             raise
         where = "".join(f" {note}" for note in getattr(error, "__notes__", ()))

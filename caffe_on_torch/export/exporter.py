@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from caffe_on_torch.errors import CaffeError, WeightsError, did_you_mean, located
+from caffe_on_torch.errors import CaffeError, did_you_mean, located
 from caffe_on_torch.export import weights as weight_files
 from caffe_on_torch.export.report import Exported
-from caffe_on_torch.files import StrPath, replacing
+from caffe_on_torch.files import StrPath, reading, replacing
 from caffe_on_torch.proto.schema import Message
 from caffe_on_torch.proto.stored import StoredBlob, StoredLayer
 
@@ -47,6 +47,12 @@ def export_model(
     if (model if is_model else weights) is None:
         missing = "the net's prototxt (--model)" if is_model else "a weights file (--weights)"
         raise CaffeError(f"{output}: a {suffix} export needs {missing}.")
+    names, shapes = _listed(outputs or ()), input_shapes or {}
+    if model is None and (names or shapes):
+        raise CaffeError(
+            f"{output}: outputs and input shapes describe a net, and there is no prototxt. "
+            "A weights file always gets every layer."
+        )
     targets = [target, target.with_suffix(".safetensors")] if suffix == ".py" else [target]
     _check_targets(targets, [x for x in (model, weights) if isinstance(x, str | os.PathLike)])
 
@@ -54,43 +60,64 @@ def export_model(
         paths = [stack.enter_context(replacing(path, CaffeError)) for path in targets]
         for path in paths:
             path.touch()  # a folder that cannot be written is found out before the work
-        net, notes = None, list[str]()
+        net, changes = None, list[str]()
+        layers = [] if is_model or weights is None else weight_files.read_layers(weights)
         if model is not None:
             from caffe_on_torch.export.deploy import load_deployed
 
-            stages, names = (_listed(x) for x in (stages, outputs or ()))
-            options = (level, stages, names or None, input_shapes or {}, strict)
-            net, notes = load_deployed(model, weights, *options)
+            options = (level, _listed(stages), names or None, shapes, strict)
+            net, changes = load_deployed(model, weights, *options, {x.name for x in layers})
+        unfilled = [] if strict or net is None else _unfilled(net, weights)
         if net is not None and is_model:
             from caffe_on_torch.export.models import write_model
 
             report = write_model(net, suffix, paths)
-            return replace(report, files=tuple(targets), notes=(*notes, *report.notes))
-        assert weights is not None
-        layers = weight_files.read_layers(weights)
+            return replace(report, files=tuple(targets), notes=(*changes, *unfilled, *report.notes))
         layers = layers if net is None else _as_the_net_has_them(layers, net)
         with located(str(weights)):
             weight_files.WRITERS[suffix](layers, paths[0])
         blobs = [blob.data for layer in layers for blob in layer.blobs if blob is not None]
         count = f"{sum(x.size for x in blobs)} values in {len(blobs)} blobs of {len(layers)} layers"
-        return Exported((target,), notes=(count,))
+        return Exported((target,), notes=(*unfilled, count))
 
 
 def _listed(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
+def _unfilled(net: "Net", weights: StrPath | None) -> list[str]:
+    """A note of the layers that have no trained weights, if there are any."""
+    stored = () if weights is None else {x.name for x in weight_files.read_layers(weights)}
+    names = [repr(x.spec.name) for x in net.layers if x.blobs and x.spec.name not in stored]
+    return [f"Untrained, as no weights were given for them: {', '.join(names)}."] if names else []
+
+
 def _check_targets(targets: list[Path], sources: list[StrPath]) -> None:
+    """A .py export is two files. It replaces only such a pair, and nothing else replaces half."""
+    output = targets[0]
     for target in filter(os.path.exists, targets):
         if not target.is_file():
             raise CaffeError(f"{target}: this is not a file. Choose another name for the output.")
         if any(os.path.exists(source) and target.samefile(source) for source in sources):
             raise CaffeError(f"{target}: this is the file being read. Choose another name.")
-        if target is not targets[0] and not weight_files.belongs_to_source(target):
-            raise WeightsError(
-                f"{target}: the weights of {targets[0].name} would replace this file, which is "
-                "not from a .py export. Move it, or choose another name for the output."
+        if len(targets) > 1 and target.stat().st_size and not _is_from_source_export(target):
+            raise CaffeError(
+                f"{target}: writing {output.name} would replace this file, which is not from a "
+                ".py export. Move it, or choose another name for the output."
             )
+    source = output.with_suffix(".py")
+    if len(targets) == 1 and source.exists() and _is_from_source_export(output):
+        raise CaffeError(
+            f"{output}: {source.name} loads its weights from this file, under other keys. "
+            "Choose another name for the output."
+        )
+
+
+def _is_from_source_export(path: Path) -> bool:
+    if path.suffix.lower() == ".py":
+        with reading(path, CaffeError):
+            return weight_files.SOURCE_HEADING.encode() in path.read_bytes()
+    return path.suffix == ".safetensors" and weight_files.belongs_to_source(path)
 
 
 def _as_the_net_has_them(layers: list[StoredLayer], net: "Net") -> list[StoredLayer]:

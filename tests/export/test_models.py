@@ -199,6 +199,16 @@ def test_options_without_an_exported_form_are_refused(body, bottoms, tops, phras
         export(".onnx")
 
 
+def test_weights_that_one_onnx_file_cannot_hold_are_refused(monkeypatch):
+    size = sum(4 * blob.numel() for blob in write_net(SMALL).parameters())
+    monkeypatch.setattr(onnx_graph, "_MOST_WEIGHT_BYTES", size - 1)
+    with refused(f"weights take {size} bytes", "2 GiB", ".pt2"):
+        export(".onnx")
+    assert sorted(folder()) == ["net.caffemodel", "net.prototxt"]
+    monkeypatch.setattr(onnx_graph, "_MOST_WEIGHT_BYTES", size)
+    assert export(".onnx").outputs == ("ip",)
+
+
 def test_a_net_that_ends_in_hdf5_output_gives_what_it_would_store():
     write_net(SMALL)
     store = layer("HDF5Output", "ip data", "", 'hdf5_output_param { file_name: "stored.h5" }')
@@ -246,6 +256,11 @@ def test_layers_without_weights_are_an_error_unless_not_strict():
         cot.export_model("net.prototxt", None, "out.onnx")
     assert not Path("out.onnx").exists()
     assert export(".onnx", strict=False).error < 1e-5
+    for suffix in ".onnx", ".npz":
+        assert (
+            "Untrained, as no weights were given for them: 'new'."
+            in export(suffix, strict=False).notes
+        )
 
 
 def test_source_does_not_replace_weights_that_are_not_its_own():
@@ -257,6 +272,29 @@ def test_source_does_not_replace_weights_that_are_not_its_own():
     assert folder() == before
     os.remove("out.safetensors")
     assert export(".py") == export(".py")
+
+
+def test_source_does_not_replace_a_script_and_weights_do_not_replace_its_own():
+    write_net(SMALL)
+    Path("out.py").write_text("print('a training script')")
+    before = folder()
+    with refused("out.py", "not from a .py export"):
+        export(".py")
+    assert folder() == before
+    Path("out.py").write_text("")  # as mktemp leaves it
+    export(".py")
+    before = folder()
+    with refused("out.safetensors", "out.py loads its weights from this file"):
+        export(".safetensors")
+    assert folder() == before
+
+
+def test_a_program_that_a_map_of_one_pixel_fixes_says_how_to_open_it():
+    write_net(input_layer({"data": (1, 3, 3, 3)}) + conv("data", "a") + layer("Softmax", "a", "b"))
+    report = export(".pt2")
+    assert report.inputs["data"] == ("batch", 3, 3, 3) and "larger --input_shape" in report.notes[0]
+    report = export(".pt2", input_shapes={"data": (1, 3, 9, 9)})
+    assert report.inputs["data"] == ("batch", 3, "height", "width")
 
 
 def test_bad_output_names():
