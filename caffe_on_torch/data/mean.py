@@ -1,7 +1,9 @@
 """The mean image of a database."""
 
 import logging
+import re
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
@@ -15,9 +17,16 @@ from caffe_on_torch.proto.stored import Floats, StoredBlob
 log = logging.getLogger(__name__)
 
 
+def _is_part_of(file: Path, database: Path) -> bool:
+    own = re.fullmatch(r"(data|lock)\.mdb|CURRENT|MANIFEST-\d+|\d+\.(ldb|sst|log)", file.name)
+    return file == database or (bool(own) and file.parent == database)
+
+
 def compute_image_mean(database: str, backend: str, output: StrPath | None = None) -> Floats:
     """The mean as C, H, W, also written to `output`. Sums are in float32, for Caffe's bytes."""
     store = open_store(database, backend)
+    if output and _is_part_of(Path(output).resolve(), Path(database).resolve()):
+        raise DataError(f"{output}: this is a file of the database. Give the mean another name.")
     decode = partial(decode_record, store, None)
     log.info("Starting iteration")
     total, count = None, 0

@@ -1,5 +1,6 @@
 """An .npz of blobs. Nothing in it is ever unpickled."""
 
+import tokenize
 import zipfile
 import zlib
 from typing import Any, Self
@@ -10,7 +11,9 @@ from numpy.typing import NDArray
 from caffe_on_torch.errors import DataError
 from caffe_on_torch.files import StrPath, reading
 
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError)
+# NumPy reads an array's header as Python source.
+NPY_DAMAGE = (tokenize.TokenError, SyntaxError, TypeError, OverflowError, EOFError, ValueError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, RuntimeError, MemoryError, *NPY_DAMAGE)
 
 
 class Dump:

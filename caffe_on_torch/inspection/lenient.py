@@ -89,7 +89,7 @@ class _Pruner:
 def _complaint(source: str, kind: Any) -> str:
     """What is wrong with one field of a message, if anything."""
     with suppress(text_format.ParseError):  # quicker, and required fields may be absent
-        text_format.Parse(source, kind())
+        text_format.Parse(source.encode(errors="replace"), kind())
         return ""
     try:
         parse_prototxt(source, kind(), "")

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from caffe_on_torch.errors import DataError, WeightsError
 from caffe_on_torch.files import StrPath, reading
+from caffe_on_torch.inspection.dumps import NPY_DAMAGE
 from caffe_on_torch.inspection.kinds import Report, open_hdf5
 from caffe_on_torch.inspection.statistics import Statistics
 from caffe_on_torch.proto import binary, snapshots
@@ -104,7 +105,7 @@ def _read_npy(path: StrPath) -> NDArray[Any]:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
         if array.dtype.kind not in "biuf":
             raise ValueError(f"it holds {array.dtype}")
-    except ValueError as error:
+    except NPY_DAMAGE as error:
         raise DataError(f"{path}: cannot be read as an array of numbers: {error}") from None
     return array
 

@@ -97,7 +97,7 @@ def load(layers: Sequence[Layer], files: list[WeightFile], strict: Graph | None)
         raise WeightsError(
             f"{paths}: there are no weights for {_listed(missing)}. Use the prototxt that these "
             "weights were trained with; to start those layers from their fillers, fine-tune "
-            "with a solver or load with strict=False."
+            "with a solver, load with strict=False, or export with --nostrict."
         )
     for target, blob in copies:
         _copy_blob(target, blob)

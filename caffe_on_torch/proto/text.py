@@ -27,6 +27,7 @@ _TOKEN = re.compile(
 )
 _ESCAPE = re.compile(r"\\(.)")
 _NOT_UTF8 = "a string is not valid UTF-8. Save the file as UTF-8."
+_WHOLE_FILES = {"NetParameter": "a net", "SolverParameter": "a solver"}
 _BUILT_IN = forks.BVLC_TYPES | forks.FORK_TYPES
 
 
@@ -178,8 +179,7 @@ def _explain(problem: str, line: str) -> str:
     """Reword protobuf's complaint, and suggest the nearest valid name."""
     problem = re.sub(r"^\d+:\d+ : ('.*?': )?", "", problem, flags=re.DOTALL)
     if match := re.match(r'Message type "caffe\.(\w+)" has no field named "(.*)"', problem):
-        known = schema.DESCRIPTOR.message_types_by_name[match[1]].fields_by_name
-        return f"{match[1]} has no field {match[2]!r}.{forks.advice_on_field(match[2], known)}"
+        return f"{match[1]} has no field {match[2]!r}.{_advice_on_field(match[1], match[2])}"
     if problem.endswith(": [") and (match := re.search(r"(\w+)\s*:\s*\[", line)):
         return f"{match[1]} takes one value, not a list."
     if match := re.match(r'Enum type "(.*)" has no value named (.*)\.', problem):
@@ -188,6 +188,15 @@ def _explain(problem: str, line: str) -> str:
     if "codec can't" in problem:
         return _NOT_UTF8
     return problem.encode("ascii", "backslashreplace").decode()[:300]
+
+
+def _advice_on_field(message: str, name: str) -> str:
+    types = schema.DESCRIPTOR.message_types_by_name
+    if message in _WHOLE_FILES:
+        (other,) = _WHOLE_FILES.keys() - {message}
+        if name in types[other].fields_by_name:
+            return f" That is a field of {_WHOLE_FILES[other]}; give {_WHOLE_FILES[message]} here."
+    return forks.advice_on_field(name, types[message].fields_by_name)
 
 
 def format_prototxt(message: Message) -> str:

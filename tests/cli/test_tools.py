@@ -331,3 +331,11 @@ def test_names_are_bytes_in_any_locale():
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     subprocess.run([*COT, *f"{CONVERT} db".split()], env=os.environ | ascii_only, check=True)
     assert [key[9:] for key, _ in records("db")] == names
+
+
+def test_the_mean_never_replaces_its_database(run):
+    make_lmdb("db", images(3))
+    before = Path("db/data.mdb").read_bytes()
+    assert "a file of the database" in run("compute_image_mean db db/data.mdb", fails=True)
+    run("compute_image_mean db db/mean.binaryproto")
+    assert Path("db/data.mdb").read_bytes() == before

@@ -53,6 +53,7 @@ def test_byte_order_mark_is_allowed():
             ("net:3: ", "Did you mean 'kernel_size'?"),
         ),
         (b"layer { permute_thing { } }", ("net:1: LayerParameter has no field 'permute_thing'",)),
+        (b'net: "x"', ("net:1: ", "'net'. That is a field of a solver; give a net here.")),
         (b"# one\r\nlayer { phase: train }", ("net:2: ", "train is not one of TRAIN, TEST")),
         (b'name: "a"\nname: "b"', ("net:2: ", 'multiple "name" fields')),
         (b"layer {\n type: ReLU }", ("net:2: ", "Expected string")),
@@ -131,3 +132,8 @@ def test_what_forks_add_to_caffes_messages_is_numbered_apart():
 def test_messages_pickle():
     net = schema.NetParameter(name="n")
     assert pickle.loads(pickle.dumps(net)) == net
+
+
+def test_a_net_given_as_a_solver_is_named():
+    with refused("'name'. That is a field of a net; give a solver here."):
+        parse_prototxt('name: "LeNet"', schema.SolverParameter())

@@ -219,3 +219,14 @@ def test_a_full_disk_under_stdout_gets_a_message(flag):
             [*COT, "inspect", "weights", flag], stdout=full, stderr=subprocess.PIPE
         )
     assert done.returncode and b"No space left" in done.stderr and b"Traceback" not in done.stderr
+
+
+def test_a_damaged_npy_header_is_named(run):
+    np.save("mean.npy", np.ones((3, 2, 2)))
+    Path("mean.npy").write_bytes(Path("mean.npy").read_bytes().replace(b"}  ", b"}) "))
+    assert "mean.npy: cannot be read as an array" in run("inspect", "mean.npy", status=1).err
+
+
+def test_a_stray_byte_for_an_enum_is_named():
+    Path("net").write_bytes(b"layer { phase: \xbe }")
+    assert "not valid UTF-8" in str(inspect("net")["problems"])
