@@ -34,11 +34,13 @@ class RunOptions(NamedTuple):
 
 
 _DEFAULTS = RunOptions()
+AT_REST = "cpu at rest"  # stands for a kind of device among the keys of programs
 
 
 class GraphModule(nn.Module):
     _anchor: Tensor
     _tune = staticmethod(tune)
+    _is_at_rest = False
     run_options = _DEFAULTS
 
     def __init__(self, source: str, graph: Graph, layers: Iterable[Layer]) -> None:
@@ -47,7 +49,7 @@ class GraphModule(nn.Module):
         self.graph = graph
         # Follows .to() and .double(), even in a net without weights.
         self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
-        self._headroom = Headroom(0)
+        self._headroom = Headroom(0)  # holds nothing, but has large buffers come from the heap
         self._tuned: dict[str | None, Program] = {}
         self._sources = [Step(node) for node in graph.nodes if node.is_source]
         self._replayable = all(
@@ -86,15 +88,20 @@ class GraphModule(nn.Module):
 
     @contextmanager
     def at_rest(self) -> Iterator[None]:
-        """Run as a frozen copy would, while no gradient is needed and no weight is written."""
-        before = self._tune, self._tuned
-        if self.device.type == "cpu" and self.run_options == _DEFAULTS:
-            self._tune, self._tuned = tune_at_rest, {}
+        """Run as a frozen copy would, while nobody writes to a weight's `.data` or `.numpy()`."""
+        before, self._is_at_rest = self._is_at_rest, True
         try:
             with torch.no_grad():
                 yield
         finally:
-            self._tune, self._tuned = before
+            self._is_at_rest = before
+            self._tuned.pop(AT_REST, None)
+
+    def runs_at_rest(self) -> bool:
+        """Not for a callback or another thread that wants gradients meanwhile."""
+        if not self._is_at_rest or torch.is_grad_enabled():
+            return False
+        return self.device.type == "cpu" and self.run_options == _DEFAULTS
 
     def forward(self, /, *inputs: Any, **named: Any) -> dict[str, Tensor]:
         """Run the net on tensors or arrays, given by position or name; return its outputs."""
@@ -196,12 +203,16 @@ class GraphModule(nn.Module):
         kind = self._tuned_for()
         if kind is None and self.run_options.precision != "bf16":
             return self._plain
-        if kind not in self._tuned:
-            self._tuned[kind] = Program(self._graph_for(kind))
-        return self._tuned[kind]
+        if self._is_at_rest and self.runs_at_rest():
+            kind = AT_REST
+        if (program := self._tuned.get(kind)) is None:
+            program = self._tuned[kind] = Program(self._graph_for(kind))
+        return program
 
     def _graph_for(self, kind: str | None) -> Graph:
         """Tuned for this kind of device; for none, with each layer called as a module."""
+        if kind == AT_REST:
+            return tune_at_rest(self.graph, "cpu")
         precision, compile = self.run_options
         finish = use_bfloat16 if precision == "bf16" else lambda graph: graph
         if kind is None:
@@ -232,7 +243,7 @@ class GraphModule(nn.Module):
         return super()._apply(lambda t: fn(t) if isinstance(t, nn.Parameter) else once(t), recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_tuned": {}}
+        return super().__getstate__() | {"_tuned": {}, "_is_at_rest": False}
 
 
 def total_loss(tops: list[tuple[Tensor, float]], like: Tensor) -> Tensor:

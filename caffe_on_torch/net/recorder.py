@@ -14,8 +14,9 @@ from caffe_on_torch.layers.activations import ReLU
 from caffe_on_torch.memory import Memory, flush_views
 from caffe_on_torch.net import debug
 from caffe_on_torch.net.by_blob import BlobRunner
-from caffe_on_torch.net.module import Evaluation, total_loss
+from caffe_on_torch.net.module import AT_REST, Evaluation, total_loss
 from caffe_on_torch.net.net import Net
+from caffe_on_torch.net.passes import tune, tune_at_rest
 from caffe_on_torch.net.program import Program
 from caffe_on_torch.net.segments import keeping
 
@@ -70,13 +71,11 @@ class Recorder:
     @contextmanager
     def at_rest(self) -> Iterator[None]:
         """As `Net.at_rest`."""
-        before = self._programs
-        with self.net.at_rest():
-            self._programs = {} if self.net.device.type == "cpu" else before
-            try:
+        try:
+            with self.net.at_rest():
                 yield
-            finally:
-                self._programs = before
+        finally:
+            self._programs.pop((AT_REST, False), None)
 
     def fetch(self) -> dict[int, Tensor]:
         return self.net.fetch() | self._given()
@@ -135,12 +134,13 @@ class Recorder:
                 memory.release()
 
     def _program(self, learning: bool) -> Program:
-        key = (self.net.device.type, learning)
+        kind, rests = self.net.device.type, self.net.runs_at_rest()
+        key = (AT_REST if rests else kind, learning)
         if key not in self._programs:
             graph = self.net.graph
             kept = [*self._shown, *graph.outputs.values()]
             kept += [value for value, spent in self._watched.items() if learning and not spent]
-            tuned = self.net._tune(keeping(graph, graph.nodes, kept), key[0])
+            tuned = (tune_at_rest if rests else tune)(keeping(graph, graph.nodes, kept), kind)
             changes = {
                 index: [replace(node, op=partial(self._run_watching, node.op, node.tops))]
                 for index, node in enumerate(tuned.nodes)
