@@ -26,6 +26,15 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
+@functools.cache
+def _take_blocks_from_heap() -> None:
+    """glibc does, once one has been freed. Through NumPy, tracemalloc would count it as used."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(libc.malloc(ctypes.c_size_t(_BLOCK))))
+
+
 class Headroom:
     """While this lives, about `size` bytes of the heap stay with the process once they are used.
 
@@ -36,8 +45,8 @@ class Headroom:
     def __init__(self, size: int) -> None:
         self.size = size
         count = min(size, (free_memory() or 0) // 4) // _BLOCK if size else 0
+        _take_blocks_from_heap()
         with contextlib.suppress(MemoryError):
-            np.empty(_BLOCK, np.uint8)  # once it is freed, blocks of this size come from the heap
             blocks = [np.empty(_BLOCK, np.uint8) for _ in range(count)]
             self._end = max(blocks, key=lambda block: block.ctypes.data, default=None)
 
