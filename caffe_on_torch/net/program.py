@@ -25,13 +25,13 @@ class Step:
         for position in self.node.blocked:
             bottoms[position] = bottoms[position].detach()
         if not self.node.layers or torch.compiler.is_compiling() or torch._C._is_tracing():
-            return _several(op(*bottoms))
+            return several(op(*bottoms))
         shapes = [bottom.shape for bottom in bottoms]
         expected = None if shapes == self._checked else self._check([tuple(s) for s in shapes])
         try:
             if expected and bottoms and bottoms[0].is_cpu:
                 check_room(max(map(math.prod, expected)))
-            tops = _several(op(*bottoms))
+            tops = several(op(*bottoms))
         except CaffeError as error:
             error.locate(self.node.layers[0].place)
             raise
@@ -80,7 +80,7 @@ def _users_fault(error: Exception, shapes: list[torch.Size]) -> str | None:
     return None
 
 
-def _several(tops: Tensor | Sequence[Tensor] | None) -> Sequence[Tensor]:
+def several(tops: Tensor | Sequence[Tensor] | None) -> Sequence[Tensor]:
     return (tops,) if isinstance(tops, Tensor) else tops or ()
 
 

@@ -1,15 +1,22 @@
 """Every way of convolving on the CPU agrees with a direct convolution in float64."""
 
+import copy
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from caffe_on_torch import BlobRunner
 from caffe_on_torch.net.passes import arrange_weights, convolution, winograd
 from tests.compare import assert_close
-from tests.helpers import build, conv
+from tests.helpers import build, conv, layer
 from tests.parity import input_layer, seed_weights
+from tests.real_caffe import TESTS
 
 
 def with_gradients(y, inputs):
@@ -78,3 +85,74 @@ def test_without_onednn_nothing_is_chosen(monkeypatch):
     frozen = net.freeze()
     for x in torch.randn(3, *shape):
         assert_close([net(x)["y"], frozen(x)["y"]], [net.y(x)] * 2)
+
+
+def check_geometry(shape, outputs, geometry):
+    text = input_layer({"x": shape, "z": shape}) + conv("x", "y", outputs, geometry)
+    text += conv("x z", "u v", outputs, geometry)
+    net, exact = seed_weights(build(text)), seed_weights(build(text)).double()
+    arrange_weights(net.graph, "cpu")
+    frozen = net.freeze()
+    with torch.inference_mode():
+        untracked = copy.deepcopy(frozen)
+    for x, z in torch.randn(3, 2, *shape, requires_grad=True):
+        ours, expected = (
+            with_gradients(torch.cat(list(n(x, z).values())), [x, z, *n.parameters()])
+            for n in (net, exact)
+        )
+        assert_close(ours, expected)
+        assert_close([frozen(x, z), untracked(x, z)], [exact(x, z)] * 2)
+
+
+@pytest.mark.parametrize(
+    "shape, outputs, geometry",
+    [
+        ((2, 1, 14, 2), 2, "kernel_size: 3 pad: 1 stride: [1, 2]"),
+        ((2, 1, 13, 4), 1, "kernel_size: [1, 3] stride: [1, 2]"),
+        ((2, 2, 4, 1), 2, "kernel_size: 1 pad: [0, 1] stride: [1, 2] dilation: [1, 3]"),
+    ],
+)
+def test_narrow_maps_that_onednn_gets_wrong(shape, outputs, geometry):
+    check_geometry(shape, outputs, geometry)
+
+
+def test_a_strided_projection_of_few_channels_with_avx2():
+    call = "check_geometry((2, 3, 38, 40), 8, 'kernel_size: 1 stride: 2')"
+    command = [sys.executable, "-c", f"from {__name__} import check_geometry; {call}"]
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    subprocess.run(command, cwd=TESTS.parent, env=environment, check=True)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_value_that_is_not_finite_reaches_only_its_own_windows(value):
+    shape, outputs, geometry = CHOICES[0][1:]
+    net = seed_weights(build(input_layer({"x": shape}) + conv("x", "y", outputs, geometry)))
+    frozen, x = net.freeze(), torch.randn(shape)
+    for _ in range(2):
+        frozen(x)
+    x[0, 1, 5, 5] = value
+    assert_close([net(x)["y"], frozen(x)["y"]], [net.y(x)] * 2)
+
+
+def test_another_default_device_changes_nothing():
+    shape, outputs, geometry = CHOICES[0][1:]
+    text = input_layer({"x": shape}) + conv("x", "a", outputs, geometry)
+    text += layer("LRN", "a", "y", "lrn_param { norm_region: WITHIN_CHANNEL }")
+    net, x = seed_weights(build(text)), torch.randn(shape)
+    frozen = net.freeze()
+    with torch.device("meta"):
+        ours = [run(x)["y"] for run in (net, frozen, frozen, frozen)]
+    assert_close(ours, [net.y(net.a(x))] * 4)
+
+
+@pytest.mark.parametrize("owns_weights", [False, True])
+def test_autocast_rounds_no_more_than_in_a_direct_convolution(owns_weights):
+    shape, outputs, geometry = CHOICES[0][1:]
+    net = seed_weights(build(input_layer({"x": shape}) + conv("x", "y", outputs, geometry)))
+    runner, x = BlobRunner(net, owns_weights=owns_weights), torch.randn(shape)
+    runner.blobs["x"].data = x
+    for _ in range(2):
+        runner.forward()
+    with torch.autocast("cpu"):
+        runner.forward()
+    assert_close(runner.blobs["y"].data.float(), net.y(x), 2**-7)  # one step of bfloat16

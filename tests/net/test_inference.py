@@ -101,3 +101,34 @@ def test_any_max_pooling_gives_the_same_frozen(size, ceil, window):
     frozen = net.freeze()
     for x in torch.randn(3, 1, 16, *size) - 1:
         assert_close(frozen(x), net(x), 0)
+
+
+@pytest.mark.parametrize("where", ["input", "weight", "view"])
+@pytest.mark.parametrize("activation", ["ReLU", "ReLU6"])
+def test_an_activation_hides_no_nan(activation, where):
+    text = input_layer({"x": (1, 3, 9, 9)}) + layer("Scale", "x", "a")
+    text += conv("a", "y", 8, "kernel_size: 3 pad: 1") + layer(activation, "y", "y")
+    net, x = seed_weights(build(text, "TEST")), torch.randn(1, 3, 9, 9)
+    frozen = net.freeze()
+    view = frozen.a.blob(0).data_view() if where == "view" else None
+    for _ in range(3):
+        frozen(x)
+    {"input": x[0, 0, 0], "weight": frozen.a.weight, "view": view}[where][1] = torch.nan
+    net.load_state_dict(frozen.state_dict())
+    assert net(x)["y"].isnan().any()
+    for _ in range(3):
+        assert_close(frozen(x), net(x))
+
+
+@pytest.mark.parametrize("threads", [2, 3, 4])
+@pytest.mark.parametrize("shape", [(1, 4, 10, 10), (1, 1, 400)])
+@pytest.mark.parametrize("options", ["", "bias_term: false", "transpose: true"])
+def test_a_single_row_is_shared_among_threads(options, shape, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(passes.inference, "linear", None)
+    axis = 1 if len(shape) == 4 else 2
+    param = f"inner_product_param {{ num_output: 294 axis: {axis} {options} }}"
+    net = build(input_layer({"x": shape}) + layer("InnerProduct", "x", "y", param), "TEST")
+    frozen, exact = seed_weights(net).freeze(), net.double()
+    for x in torch.randn(4, *shape):
+        assert_close(frozen(x), exact(x))

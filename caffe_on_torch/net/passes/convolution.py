@@ -25,13 +25,38 @@ _LEAST_TOP = 400_000
 def filters_images(layer: Layer | None) -> TypeGuard[Convolution]:
     if not isinstance(layer, Convolution) or type(layer) not in CONVOLUTIONS:
         return False
-    return (layer.axis, len(layer.kernel), layer.top_count) == (1, 2, 1)
+    return (layer.axis, len(layer.kernel)) == (1, 2)
 
 
 def suits_onednn(layer: Convolution, x: Tensor, weight: Tensor) -> bool:
     sizes = zip(x.shape[2:], layer.pad, layer.extent, strict=True)
     fits = len(x) > 0 and all(size + 2 * pad >= extent for size, pad, extent in sizes)
-    return fits and can_use_onednn(x, weight)
+    return fits and can_use_onednn(x, weight) and not _trips_onednn(layer, x)
+
+
+def _trips_onednn(layer: Convolution, x: Tensor) -> bool:
+    """Whether oneDNN has a bug for this geometry in channels_last."""
+    width, stride, pad = x.shape[3], layer.stride[1], layer.pad[1]
+    # A crash, when windows step over the whole row.
+    misses_the_map = pad > 0 and width < stride
+    # Wrong values, when a single channel gives a single column.
+    slack = width + 2 * pad - layer.extent[1]
+    is_one_column = layer.channels == 1 and stride > max(slack, 1)
+    # With AVX2, the weights' gradient overruns a buffer.
+    samples_few_channels = layer.kernel == (1, 1) != layer.stride and layer.channels < 8
+    return misses_the_map or is_one_column or samples_few_channels
+
+
+def convolve_plainly(layer: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Where `suits_onednn` says no. torch would still call it, in the layout of either operand."""
+    if _trips_onednn(layer, x):
+        x, weight = (z.clone(memory_format=torch.contiguous_format) for z in (x, weight))
+    return layer.convolve(x, weight, bias)
+
+
+def is_finite(x: Tensor) -> bool:
+    """Also False if the sum overflows, which makes this the fastest way to ask."""
+    return math.isfinite(x.sum().item())
 
 
 def patches(layer: Convolution, x: Tensor) -> Tensor:
@@ -45,8 +70,9 @@ def patches(layer: Convolution, x: Tensor) -> Tensor:
 
 def _convolve(layer: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not suits_onednn(layer, x, weight):
-        return layer.convolve(x, weight, bias)
-    if rows := winograd.rows_at_a_time(layer, x, winograd.PER_WEIGHT_MADE):
+        return convolve_plainly(layer, x, weight, bias)
+    rows = winograd.rows_at_a_time(layer, x, winograd.PER_WEIGHT_MADE)
+    if rows and is_finite(x):  # else the mixing would spread NaN over whole bands
         along_width = partial(_directly, geometry=((1, 1), (0, layer.pad[1]), (1, 1), layer.group))
         return winograd.convolve(x, weight, bias, layer.pad[0], rows, along_width)
     places = x.numel() // x.shape[1] // math.prod(layer.stride)
@@ -93,8 +119,8 @@ class _WithSummedBias(torch.autograd.Function):
 class _Chosen:
     layer: Convolution
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return _convolve(self.layer, x, self.layer.weight, self.layer.bias)
+    def __call__(self, *bottoms: Tensor) -> list[Tensor]:
+        return [_convolve(self.layer, x, self.layer.weight, self.layer.bias) for x in bottoms]
 
 
 def choose_convolutions(graph: Graph) -> Graph:

@@ -36,10 +36,10 @@ class _FastLRN:
 def _neighbours(layer: LRN, x: Tensor, plus: float = 0) -> Tensor:
     """alpha * the mean over each value's neighbours, which is its own transpose."""
     size, channels = layer.size, x.shape[1]
+    like: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
     if not layer.across_channels:
         mean = F.avg_pool2d(x, size, 1, size // 2)
-        return torch.add(torch.full((), plus, dtype=x.dtype), mean, alpha=layer.alpha, out=mean)
-    like: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
+        return torch.add(torch.full((), plus, **like), mean, alpha=layer.alpha, out=mean)
     band = torch.full((channels, channels), layer.alpha / size, **like)
     band = band.triu_(-(size // 2)).tril_(size // 2)
     if x.is_contiguous(memory_format=torch.channels_last):

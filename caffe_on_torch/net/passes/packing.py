@@ -18,7 +18,12 @@ from caffe_on_torch.layers.convolution import Convolution
 from caffe_on_torch.layers.forks.mobile import ReLU6
 from caffe_on_torch.net.graph import Graph, Node
 from caffe_on_torch.net.passes import winograd
-from caffe_on_torch.net.passes.convolution import filters_images, patches, suits_onednn
+from caffe_on_torch.net.passes.convolution import (
+    convolve_plainly,
+    filters_images,
+    patches,
+    suits_onednn,
+)
 from caffe_on_torch.net.passes.normalisation import Normalised
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.stored import Shape
@@ -52,6 +57,7 @@ class _Packed:
     """activation(convolution(x) + residual)."""
 
     sets_layout = True
+    needs_finite = True  # oneDNN's ReLU makes a NaN 0
 
     layer: Convolution
     normalised: Normalised | None
@@ -62,7 +68,7 @@ class _Packed:
         weight, bias = self.normalised.folded() if self.normalised else (layer.weight, layer.bias)
         x = x.contiguous(memory_format=torch.channels_last)
         if not suits_onednn(layer, x, weight):
-            return self._finish(layer.convolve(x, weight, bias), residual)
+            return self._finish(convolve_plainly(layer, x, weight, bias), residual)
         if residual is not None:
             residual = residual.contiguous(memory_format=torch.channels_last)
         ((batch, _, *sides),) = layer.top_shapes(tuple(x.shape))
@@ -134,7 +140,7 @@ def pack_convolutions(graph: Graph) -> Graph:
         folds = isinstance(node.op, Normalised) and not node.op.norm.uses_batch
         normalised = node.op if folds and isinstance(node.op, Normalised) else None
         layer = normalised.convolution if normalised else node.layer
-        if not filters_images(layer):
+        if not filters_images(layer) or len(node.tops) > 1:
             continue
         chain, residual, activation = [index], [], None
         if _is_plain_sum(next_layer(index)):

@@ -21,6 +21,7 @@ def can_use_onednn(x: Tensor, weight: Tensor) -> bool:
         and x.is_cpu
         and x.dtype == weight.dtype == torch.float32
         and bool(torch.backends.mkldnn.enabled)
+        and not torch.is_autocast_enabled("cpu")  # Winograd's method would multiply its rounding
     )
 
 

@@ -65,7 +65,9 @@ def convolve(
     (batch, channels, height, width), (outputs, _, size, across) = x.shape, weight.shape
     height += 2 * pad - size + 1
     count, bands = rows + size - 1, -(-height // rows)
-    for_x, for_weight, for_y = (torch.tensor(m, dtype=x.dtype) for m in _matrices(rows, size))
+    # Not from `x`, so that a tape takes them as constants.
+    like: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
+    for_x, for_weight, for_y = (torch.tensor(m, **like) for m in _matrices(rows, size))
     xs = for_x @ _Bands.apply(x.permute(0, 2, 3, 1), count, rows, pad, bands).view(count, -1)
     kernels = for_weight @ weight.permute(2, 0, 3, 1).reshape(size, -1)
     pairs = zip(
