@@ -94,7 +94,7 @@ class Memory:
 class WeightMemory:
     """The values of a layer's own tensor. Writes go into that tensor, since others hold it."""
 
-    openings = 0  # of all weights. While this stays, so do all stamps that are not None.
+    openings = 0  # and closings, of all weights. While this stays, so do all stamps.
 
     def __init__(self, weight: Tensor) -> None:
         self._weight = weakref.ref(weight)
@@ -128,10 +128,8 @@ class WeightMemory:
             make_contiguous(self.weight)
             array = self._shown().view(shape).numpy()
             # Arrays made from this one keep it alive.
-            self._views = [
-                *(view for view in self._views if view() is not None),
-                weakref.ref(array),
-            ]
+            self._views = [view for view in self._views if view() is not None]
+            self._views.append(weakref.ref(array, _count_opening))
             self._open()
             return array
         target = self._target()
@@ -144,12 +142,13 @@ class WeightMemory:
         self._open()
 
     def _open(self) -> None:
-        WeightMemory.openings = self._last_opened = WeightMemory.openings + 1
+        self._last_opened = _count_opening()
 
     @property
     def stamp(self) -> int | None:
         """Changes when the values may have been edited unseen by torch. None while they may be."""
         is_open = self.is_shared or any(view() is not None for view in self._views)
+        is_open |= self.weight.is_shared()  # with other processes
         return None if is_open else self._last_opened
 
     def _shown(self) -> Tensor:
@@ -160,6 +159,11 @@ class WeightMemory:
         if self._host is None or self._host.shape != shape:
             self._host = _zeros(shape.numel()).view(shape)
         return self._host.zero_() if tensor is None else self._host.copy_(tensor)
+
+
+def _count_opening(_: object = None) -> int:
+    WeightMemory.openings += 1
+    return WeightMemory.openings
 
 
 class GradientMemory(WeightMemory):

@@ -25,6 +25,9 @@ from caffe_on_torch.proto.stored import Shape
 
 Callback = Callable[[int], object]
 
+# How many times over the ranges of layers that keep packed weights may cover the net.
+_COPIES = 6
+
 
 class BlobRunner:
     """Autograd is cut at every blob, so data can be edited, diffs seeded and backward repeated.
@@ -58,6 +61,7 @@ class BlobRunner:
             self.loss_diff(weighted)
 
         self._segments: dict[tuple[int, int, str], list[Step]] = {}
+        self._packed: list[tuple[int, int, str]] = []  # the keys of those at rest, oldest first
         self._tapes: dict[Layer, tuple[list[Tensor], Sequence[Tensor]]] = {}
         self._solver_ran = False
 
@@ -213,9 +217,17 @@ class BlobRunner:
             # A reread goes through its blob, which must be filled by then.
             rests = not any(layer in self.plan or self._rereads[layer] for layer in layers)
             rewrite = tune_at_rest if self.owns_weights and rests else tune
+            if rewrite is tune_at_rest:
+                self._make_room(key)
             graph = rewrite(keeping(self.net.graph, nodes, kept), key[2])
             self._segments[key] = list(map(Step, graph.nodes))
         return self._segments[key]
+
+    def _make_room(self, key: tuple[int, int, str]) -> None:
+        """Each range at rest packs weights of its own, and a script may ask for every one."""
+        self._packed.append(key)
+        while sum(end - start + 1 for start, end, _ in self._packed) > _COPIES * len(self.layers):
+            self._segments.pop(self._packed.pop(0), None)
 
     def forward_range(self, start: int, end: int) -> list[tuple[Tensor, float]]:
         """`forward` with no callbacks. Returns the terms of the loss."""

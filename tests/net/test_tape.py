@@ -1,11 +1,13 @@
 """A replay gives what running the layers would, whatever has changed since the recording."""
 
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from caffe_on_torch import BlobRunner
+from caffe_on_torch import BlobRunner, Layer
+from caffe_on_torch.layers import LAYERS
 from caffe_on_torch.net.passes import taping
 from caffe_on_torch.net.tape import Tape, record
 from tests.compare import assert_close
@@ -176,3 +178,59 @@ COUNT = torch.zeros(3)
 )
 def test_what_a_replay_would_get_wrong_gives_no_tape(function):
     assert record(lambda xs: [function(*xs)], [torch.ones(3)], [COUNT], [])[1] is None
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_edits_by_another_process_are_seen():
+    frozen, expected, x = make().freeze().share_memory(), make().freeze(), torch.randn(SHAPE)
+    for _ in range(3):
+        frozen(x)
+    if not (child := os.fork()):
+        frozen.a.weight.mul_(2)
+        os._exit(0)
+    os.waitpid(child, 0)
+    expected.a.weight.mul_(2)
+    assert_close(frozen(x), expected(x))
+
+
+def test_edits_by_a_users_layer_to_a_shared_weight_are_seen(monkeypatch):
+    class Halve(Layer):
+        def setup(self, bottom):
+            self.weight = self.add_blob((4, 3, 3, 3))
+
+        def forward(self, x):
+            self.weight.data.mul_(0.5)
+            return x + 0
+
+    monkeypatch.setitem(LAYERS._entries, "Halve", Halve)
+    shared = 'param { name: "w" }'
+    text = input_layer({"x": SHAPE}) + conv("x", "a", 4, "kernel_size: 3 pad: 1", shared)
+    net, x = make(text + layer("Halve", "a", "y", shared)), torch.randn(SHAPE)
+    frozen = net.freeze()
+    for _ in range(4):
+        assert_close(frozen(x), net(x))
+
+
+def test_weights_are_packed_again_once_the_last_view_is_gone():
+    frozen, sizes = make().freeze(), []
+    views = [frozen.a.blob(0).data_view()]
+    for _ in range(2):
+        for x in torch.randn(2, *SHAPE):
+            frozen(x)
+        sizes += [tape.derived_bytes for tape in tapes(frozen._program().graph.nodes)]
+        views.clear()
+    assert sizes[1] - sizes[0] >= 4 * frozen.a.weight.numel()
+
+
+def test_running_every_range_keeps_only_a_few_copies_of_the_weights():
+    convolutions = (conv(f"x{i}", f"x{i + 1}", 3, "kernel_size: 3 pad: 1") for i in range(30))
+    net, x = make(input_layer({"x0": SHAPE}) + "".join(convolutions)), torch.randn(SHAPE)
+    runner = BlobRunner(net, owns_weights=True)
+    runner.blobs["x0"].data = x
+    for end in sorted([*range(1, 31)] * 2):
+        runner.forward(0, end)
+    kept = tapes(step.node for steps in runner._segments.values() for step in steps)
+    assert sum(tape.derived_bytes for tape in kept) <= 7 * kept[-1].derived_bytes
+    runner.forward(0, 1)
+    assert_close(runner.blobs["x1"].data, net.x1(x))
