@@ -127,6 +127,18 @@ class _Filtering(_Sliding):
         tops = tuple(self.convolve(x, self.weight, self.bias) for x in bottoms)
         return tops[0] if len(tops) == 1 else tops
 
+    def trips_onednn(self, x: Tensor) -> bool:
+        """Whether oneDNN has a bug for this geometry in channels_last."""
+        width, stride, pad = x.shape[3], self.stride[1], self.pad[1]
+        # A crash, when windows step over the whole row.
+        misses_the_map = pad > 0 and width < stride
+        # Wrong values, when a single channel gives a single column.
+        slack = width + 2 * pad - self.extent[1]
+        is_one_column = self.channels == 1 and stride > max(slack, 1)
+        # With AVX2, the weights' gradient overruns a buffer.
+        samples_few_channels = self.kernel == (1, 1) != self.stride and self.channels < 8
+        return misses_the_map or is_one_column or samples_few_channels
+
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         batch = x.shape[: self.axis]
         if self.axis != 1:
@@ -135,6 +147,10 @@ class _Filtering(_Sliding):
         if self.transposed:
             y = _deconvolve(x, weight, bias, *geometry)
         else:
+            is_eager = not (torch.compiler.is_compiling() or torch._C._is_tracing())
+            if is_eager and x.is_cpu and x.ndim == 4 and self.trips_onednn(x):
+                # torch takes the layout of either operand.
+                x, weight = (z.clone(memory_format=torch.contiguous_format) for z in (x, weight))
             y = _convolve(self._lengthened(x), weight, bias, *geometry)
         return y if self.axis == 1 else y.reshape(*batch, *y.shape[1:])
 

@@ -31,27 +31,7 @@ def filters_images(layer: Layer | None) -> TypeGuard[Convolution]:
 def suits_onednn(layer: Convolution, x: Tensor, weight: Tensor) -> bool:
     sizes = zip(x.shape[2:], layer.pad, layer.extent, strict=True)
     fits = len(x) > 0 and all(size + 2 * pad >= extent for size, pad, extent in sizes)
-    return fits and can_use_onednn(x, weight) and not _trips_onednn(layer, x)
-
-
-def _trips_onednn(layer: Convolution, x: Tensor) -> bool:
-    """Whether oneDNN has a bug for this geometry in channels_last."""
-    width, stride, pad = x.shape[3], layer.stride[1], layer.pad[1]
-    # A crash, when windows step over the whole row.
-    misses_the_map = pad > 0 and width < stride
-    # Wrong values, when a single channel gives a single column.
-    slack = width + 2 * pad - layer.extent[1]
-    is_one_column = layer.channels == 1 and stride > max(slack, 1)
-    # With AVX2, the weights' gradient overruns a buffer.
-    samples_few_channels = layer.kernel == (1, 1) != layer.stride and layer.channels < 8
-    return misses_the_map or is_one_column or samples_few_channels
-
-
-def convolve_plainly(layer: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Where `suits_onednn` says no. torch would still call it, in the layout of either operand."""
-    if _trips_onednn(layer, x):
-        x, weight = (z.clone(memory_format=torch.contiguous_format) for z in (x, weight))
-    return layer.convolve(x, weight, bias)
+    return fits and can_use_onednn(x, weight) and not layer.trips_onednn(x)
 
 
 def is_finite(x: Tensor) -> bool:
@@ -70,7 +50,7 @@ def patches(layer: Convolution, x: Tensor) -> Tensor:
 
 def _convolve(layer: Convolution, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not suits_onednn(layer, x, weight):
-        return convolve_plainly(layer, x, weight, bias)
+        return layer.convolve(x, weight, bias)
     rows = winograd.rows_at_a_time(layer, x, winograd.PER_WEIGHT_MADE)
     if rows and is_finite(x):  # else the mixing would spread NaN over whole bands
         along_width = partial(_directly, geometry=((1, 1), (0, layer.pad[1]), (1, 1), layer.group))

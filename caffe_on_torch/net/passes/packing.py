@@ -19,7 +19,6 @@ from caffe_on_torch.layers.forks.mobile import ReLU6
 from caffe_on_torch.net.graph import Graph, Node
 from caffe_on_torch.net.passes import winograd
 from caffe_on_torch.net.passes.convolution import (
-    convolve_plainly,
     filters_images,
     patches,
     suits_onednn,
@@ -68,7 +67,7 @@ class _Packed:
         weight, bias = self.normalised.folded() if self.normalised else (layer.weight, layer.bias)
         x = x.contiguous(memory_format=torch.channels_last)
         if not suits_onednn(layer, x, weight):
-            return self._finish(convolve_plainly(layer, x, weight, bias), residual)
+            return self._finish(layer.convolve(x, weight, bias), residual)
         if residual is not None:
             residual = residual.contiguous(memory_format=torch.channels_last)
         ((batch, _, *sides),) = layer.top_shapes(tuple(x.shape))

@@ -15,7 +15,7 @@ from caffe_on_torch.layers import Layer
 from caffe_on_torch.layers.forks.priors import PriorBox
 from caffe_on_torch.memory import WeightMemory, memories_of
 from caffe_on_torch.net.graph import Graph, Node
-from caffe_on_torch.net.passes.convolution import convolve_plainly, filters_images, is_finite
+from caffe_on_torch.net.passes.convolution import is_finite
 from caffe_on_torch.net.program import Program, several
 from caffe_on_torch.net.tape import Tape, record
 
@@ -53,13 +53,7 @@ def _suits_tape(node: Node) -> bool:
 def _one_by_one(layers: Sequence[Layer], *bottoms: Tensor) -> Sequence[Tensor]:
     for layer in layers:
         count = len(layer.spec.bottom)
-        if filters_images(layer):
-            tops: Any = [
-                convolve_plainly(layer, x, layer.weight, layer.bias) for x in bottoms[:count]
-            ]
-        else:
-            tops = layer.forward(*bottoms[:count])
-        bottoms = (*several(tops), *bottoms[count:])
+        bottoms = (*several(layer.forward(*bottoms[:count])), *bottoms[count:])
     return bottoms
 
 
