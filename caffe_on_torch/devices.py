@@ -25,6 +25,11 @@ def working_on(device: torch.device, precision: str = "fp32") -> Iterator[None]:
         yield
 
 
+def add_anchor(module: torch.nn.Module) -> None:
+    """Give it `_anchor`, an empty tensor that follows .to() and .double() even with no weights."""
+    module.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
+
+
 def gpu(index: int) -> torch.device:
     count = torch.cuda.device_count()
     if not 0 <= index < count:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from caffe_on_torch.proto.stored import Floats, Shape
@@ -91,6 +91,18 @@ class Memory:
         return _front(self._host, shape)
 
 
+class WatchedWeight(nn.Parameter):
+    """A frozen net's weight. A write through its `.data` counts as an edit, unlike a tensor's."""
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+
 class WeightMemory:
     """The values of a layer's own tensor. Writes go into that tensor, since others hold it."""
 
@@ -148,7 +160,10 @@ class WeightMemory:
     def stamp(self) -> int | None:
         """Changes when the values may have been edited unseen by torch. None while they may be."""
         is_open = self.is_shared or any(view() is not None for view in self._views)
-        is_open |= self.weight.is_shared()  # with other processes
+        weight = self.weight
+        is_open |= weight.is_shared()  # with other processes
+        # torch fixes a storage's size once NumPy has had it.
+        is_open |= isinstance(weight, WatchedWeight) and not weight.untyped_storage().resizable()
         return None if is_open else self._last_opened
 
     def _shown(self) -> Tensor:

@@ -66,7 +66,7 @@ def train(
             advance(trainer.iter)
             return signals.poll()
 
-        trainer.poll = poll
+        trainer.poll = trainer.harmless_poll = poll
         trainer.solve()
     log.info("Optimization Done.")
     return trainer

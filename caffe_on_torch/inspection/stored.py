@@ -111,14 +111,10 @@ def _read_npy(path: StrPath) -> NDArray[Any]:
 
 
 def _hdf5_data(path: StrPath) -> Report:
-    rows = []
-
-    def visit(name: str, item: Any) -> None:
-        if hasattr(item, "dtype") and hasattr(item, "shape"):
-            rows.append({"name": str(name), "shape": item.shape, "type": str(item.dtype)})
+    from caffe_on_torch.proto.hdf5_checks import datasets_in
 
     with open_hdf5(path) as file:
-        file.visititems(visit)
+        rows = [{"name": n, "shape": x.shape, "type": str(x.dtype)} for n, x in datasets_in(file)]
     return {"datasets": rows, "problems": []}
 
 

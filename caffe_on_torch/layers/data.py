@@ -13,6 +13,7 @@ from caffe_on_torch.data.parallel import parallel_map
 from caffe_on_torch.data.prefetch import Prefetcher
 from caffe_on_torch.data.recycling import Recycler
 from caffe_on_torch.data.transformer import host_dtype, upload
+from caffe_on_torch.devices import add_anchor
 from caffe_on_torch.errors import DataError, DefinitionError, located
 from caffe_on_torch.layers.base import Layer, at_least, register_layer
 from caffe_on_torch.layers.fillers import constant, fill
@@ -34,8 +35,7 @@ class Source(Layer):
 
     def __init__(self, spec: Message, stream: RandomStream) -> None:
         super().__init__(spec, stream)
-        # Follows .to() and .double().
-        self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
+        add_anchor(self)
         self._memory = Recycler()
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from caffe_on_torch.array_blob import ArrayBlob
 from caffe_on_torch.blob import Blob, WeightBlob
+from caffe_on_torch.devices import add_anchor
 from caffe_on_torch.errors import CaffeError, DefinitionError, did_you_mean
 from caffe_on_torch.layers.base import Buffers, Layer, at_least, register_layer
 from caffe_on_torch.memory import flush_views, settle_views
@@ -96,12 +97,11 @@ class Python(Layer):
     caffe_buffers = Buffers(works_in_place=True)
     is_set_up = False
     passes = 0
+    _anchor: Tensor
 
     def setup(self, *bottoms: Shape) -> None:
         spec = self.spec
-        # Follows .to() and .double(), for a layer that has no bottom to follow.
-        self._anchor: Tensor
-        self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
+        add_anchor(self)  # it may have no bottom to follow
         self.bottom = [ArrayBlob(Blob(shape)) for shape in bottoms]
         self.top = [
             self.bottom[index] if name in spec.bottom[index : index + 1] else ArrayBlob(Blob())

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from caffe_on_torch.devices import working_on
+from caffe_on_torch.memory import WatchedWeight
 from caffe_on_torch.net.module import GraphModule
 from caffe_on_torch.net.passes import freeze, tune_at_rest
 from caffe_on_torch.net.replay import Replay
@@ -28,14 +29,29 @@ class FrozenNet(GraphModule):
         super().__init__(net.source, graph, [x for node in graph.nodes for x in node.layers])
         self._anchor, self.run_options = net._anchor, net.run_options
         self._replay: Replay[dict[str, Tensor]] = Replay()
-        self.eval()
+        self.eval()._watch_weights()
+
+    def _watch_weights(self) -> Self:
+        for layer in self._keys:
+            for weight in map(layer.storage, range(len(layer.blobs))):
+                if type(weight) in (Tensor, torch.nn.Parameter):
+                    weight.__class__ = WatchedWeight
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for weight in self.state_dict(keep_vars=True).values():
+            # torch.load gives such storage, which would pass for one that NumPy has had.
+            if not (weight.untyped_storage().resizable() or weight.is_shared()):
+                weight.data = weight.clone()
+        self._watch_weights()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._replay, self._tuned = Replay(), {}  # the weights are about to move
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, recurse)._watch_weights()
 
     def _outputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         with torch.set_grad_enabled(False):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from caffe_on_torch.allocator import Headroom
-from caffe_on_torch.devices import working_on
+from caffe_on_torch.devices import add_anchor, working_on
 from caffe_on_torch.errors import DefinitionError
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.net.compiled import compile_stretches
@@ -47,8 +47,7 @@ class GraphModule(nn.Module):
         super().__init__()
         self.source = source
         self.graph = graph
-        # Follows .to() and .double(), even in a net without weights.
-        self.register_buffer("_anchor", torch.empty(0, dtype=torch.float32), persistent=False)
+        add_anchor(self)
         self._headroom = Headroom(0)  # holds nothing, but has large buffers come from the heap
         self._tuned: dict[str | None, Program] = {}
         self._sources = [Step(node) for node in graph.nodes if node.is_source]

@@ -15,7 +15,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import h5py
-from h5py import h5z
+from h5py import h5l, h5z
 
 from caffe_on_torch.errors import CaffeError
 from caffe_on_torch.files import StrPath, reading
@@ -51,6 +51,23 @@ def open_checked(path: StrPath, opened: io.BufferedReader | None = None) -> Iter
         h5py.File(_CheckingReader(source), "r") as file,
     ):
         yield file
+
+
+def datasets_in(file: Any) -> list[tuple[str, Any]]:
+    """By path, through hard links. h5py's `visititems` would follow a loop of index nodes."""
+    groups, seen, found = [("", file["/"])], {file["/"]}, []
+    for prefix, group in groups:
+        names: list[bytes] = []
+        group.id.links.iterate(names.append)
+        for name in names:
+            if b"/" not in name and group.id.links.get_info(name).type == h5l.TYPE_HARD:
+                path, item = prefix + name.decode(errors="replace"), group[name]
+                if isinstance(item, h5py.Dataset):
+                    found.append((path, item))
+                elif isinstance(item, h5py.Group) and item not in seen:
+                    seen.add(item)
+                    groups.append((f"{path}/", item))
+    return sorted(found, key=lambda pair: pair[0])
 
 
 def check_filters(dataset: Any) -> None:

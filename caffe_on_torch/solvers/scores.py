@@ -17,12 +17,16 @@ def average(
     batches: int,
     after_batch: Callable[[int, Evaluation], bool],
     recorder: Recorder | None = None,
+    at_rest: bool = True,
 ) -> Evaluation | None:
-    """The mean loss and outputs; None as soon as `after_batch` returns False."""
+    """The mean loss and outputs; None as soon as `after_batch` returns False.
+
+    `at_rest` promises that `after_batch` leaves the weights alone.
+    """
     sums: list[Tensor] = []
     if net.debug_info and not recorder:
         recorder = Recorder(BlobRunner(net))
-    with (recorder or net).at_rest(), IndexWatch().watching():
+    with (recorder or net).at_rest() if at_rest else torch.no_grad(), IndexWatch().watching():
         for batch in range(batches):
             result = (recorder or net).evaluate()
             if recorder:

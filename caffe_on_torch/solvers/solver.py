@@ -99,6 +99,7 @@ class Solver:
         self.iter = 0
         self.test_scores: dict[int, dict[str, Tensor]] = {}  # the latest of each test net
         self.poll: Callable[[], Action] = lambda: Action.NONE
+        self.harmless_poll = self.poll  # any other may edit weights in the middle of a test
         self.on_start: list[Callable[[], object]] = []
         self.on_gradients_ready: list[Callable[[], object]] = []
         self._losses: deque[Tensor] = deque(maxlen=param.average_loss)
@@ -309,7 +310,8 @@ class Solver:
         weights.share(self._shared[index], net.learnables)
         if batches <= 0:
             return {}
-        mean = scores.average(net, batches, lambda *_: self._obey_poll(), self._recorders.get(net))
+        recorder, at_rest = self._recorders.get(net), self.poll is self.harmless_poll
+        mean = scores.average(net, batches, lambda *_: self._obey_poll(), recorder, at_rest)
         if mean is None:
             log.info("Test interrupted.")
             return {}

@@ -22,6 +22,7 @@ READ_EACH = """
 import sys
 from caffe_on_torch import CaffeError
 from caffe_on_torch.data.hdf5 import HDF5Batches, Position
+from caffe_on_torch.inspection import inspect
 from caffe_on_torch.proto.snapshots import read_solver_state, read_weights
 
 def read_data(path):
@@ -121,12 +122,15 @@ def test_a_damaged_type_of_text_is_an_error(reader):
     assert "is not text" in read_each(reader, ["w.h5"])["w.h5"]
 
 
-def test_a_loop_of_siblings_is_not_followed():
-    content = bytearray(write_sound("read_weights"))
+@pytest.mark.parametrize(
+    ("reader", "kind"), [("read_weights", "read_weights"), ("inspect", "read_data")]
+)
+def test_a_loop_of_siblings_is_not_followed(reader, kind):
+    content = bytearray(write_sound(kind))
     for found in re.finditer(b"TREE", bytes(content)):
         struct.pack_into("<Q", content, found.start() + 16, found.start())
     Path("w.h5").write_bytes(content)
-    assert read_each("read_weights", ["w.h5"]) == {"w.h5": "w.h5 was read"}
+    assert read_each(reader, ["w.h5"]) == {"w.h5": "w.h5 was read"}
 
 
 def test_damage_is_found_in_the_files_that_data_comes_from():

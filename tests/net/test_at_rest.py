@@ -77,6 +77,8 @@ def test_options_set_at_rest_outlast_it():
     "halve",
     [
         lambda solver: solver.net.a.weight.mul_(0.5),
+        lambda solver: solver.net.a.weight.data.mul_(0.5),
+        lambda solver: solver.net.a.weight.detach().numpy().__imul__(0.5),
         lambda solver: solver.net.a.blob(0).scale_data(0.5),
         lambda solver: solver.net.a.blob(0).data_view().__imul__(0.5),
     ],

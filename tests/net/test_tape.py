@@ -1,6 +1,8 @@
 """A replay gives what running the layers would, whatever has changed since the recording."""
 
+import copy
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 from caffe_on_torch import BlobRunner, Layer
 from caffe_on_torch.layers import LAYERS
+from caffe_on_torch.memory import memories_of
 from caffe_on_torch.net.passes import taping
 from caffe_on_torch.net.tape import Tape, record
 from tests.compare import assert_close
@@ -213,14 +216,14 @@ def test_edits_by_a_users_layer_to_a_shared_weight_are_seen(monkeypatch):
 
 
 def test_weights_are_packed_again_once_the_last_view_is_gone():
-    frozen, sizes = make().freeze(), []
-    views = [frozen.a.blob(0).data_view()]
+    net, sizes = make(), []
+    runner, views = BlobRunner(net, owns_weights=True), [net.a.blob(0).data_view()]
     for _ in range(2):
-        for x in torch.randn(2, *SHAPE):
-            frozen(x)
-        sizes += [tape.derived_bytes for tape in tapes(frozen._program().graph.nodes)]
+        runner.forward(), runner.forward()
+        (steps,) = runner._segments.values()
+        sizes.append(sum(tape.derived_bytes for tape in tapes(step.node for step in steps)))
         views.clear()
-    assert sizes[1] - sizes[0] >= 4 * frozen.a.weight.numel()
+    assert sizes[1] - sizes[0] >= 4 * net.a.weight.numel()
 
 
 def test_running_every_range_keeps_only_a_few_copies_of_the_weights():
@@ -234,3 +237,54 @@ def test_running_every_range_keeps_only_a_few_copies_of_the_weights():
     assert sum(tape.derived_bytes for tape in kept) <= 7 * kept[-1].derived_bytes
     runner.forward(0, 1)
     assert_close(runner.blobs["x1"].data, net.x1(x))
+
+
+NORM_FIRST = (
+    input_layer({"x": SHAPE})
+    + layer("BatchNorm", "x", "n")
+    + conv("n", "a")
+    + layer("BatchNorm", "a", "a")
+    + linear("a", "y")
+)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda net: net,
+        copy.deepcopy,
+        lambda net: pickle.loads(pickle.dumps(net)),
+        lambda net: net.double().float(),
+    ],
+)
+@pytest.mark.parametrize("alias", [lambda x: x.data, lambda x: x.detach().numpy()])
+@pytest.mark.parametrize("name", ["n", "a", "y"])
+def test_a_frozen_net_follows_writes_that_torch_does_not_count(name, alias, other):
+    frozen, x = other(make(NORM_FIRST).freeze()), torch.randn(SHAPE)
+    (target,) = (layer for layer in frozen.children() if layer.spec.top[0] == name)
+    for _ in range(3):
+        frozen(x)
+    held = alias(target.storage(0))
+    for _ in range(3):
+        before = [frozen(x)["y"] for _ in range(3)][-1]
+        held += 0.25
+        assert_close(frozen(x), frozen._plain.run({"x": x}, frozen._modules, {})[0])
+        assert not torch.allclose(frozen(x)["y"], before)
+
+
+def test_a_frozen_net_from_torch_load_is_packed_once():
+    torch.save(make().freeze(), "net.pt")
+    frozen = torch.load("net.pt", weights_only=False)
+    assert None not in [memories_of(x)[0].stamp for x in frozen.state_dict(keep_vars=True).values()]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda net, x: torch.compile(net, backend="aot_eager", fullgraph=True),
+        lambda net, x: torch.export.export(net, (x,)).module(),
+    ],
+)
+def test_torchs_tools_take_a_frozen_net(convert):
+    net, x = make(NORM_FIRST), torch.randn(SHAPE)
+    assert_close(convert(net.freeze(), x)(x), net(x))

@@ -230,3 +230,11 @@ def test_a_damaged_npy_header_is_named(run):
 def test_a_stray_byte_for_an_enum_is_named():
     Path("net").write_bytes(b"layer { phase: \xbe }")
     assert "not valid UTF-8" in str(inspect("net")["problems"])
+
+
+def test_hdf5_data_lists_nested_datasets_once():
+    with h5py.File("data.h5", "w") as file:
+        file["b"], file["a/x"] = np.ones(2), np.ones((3, 1), "u1")
+        file["a/back"] = file["/"]
+    rows = [tuple(row.values()) for row in inspect("data.h5")["datasets"]]
+    assert rows == [("a/x", (3, 1), "uint8"), ("b", (2,), "float64")]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.layers.forks.priors import PriorBox
-from caffe_on_torch.memory import WeightMemory, memories_of
+from caffe_on_torch.memory import WatchedWeight, WeightMemory, memories_of
 from caffe_on_torch.net.graph import Graph, Node
 from caffe_on_torch.net.passes.convolution import is_finite
 from caffe_on_torch.net.program import Program, several
@@ -25,6 +25,7 @@ _MOST_BYTES = 2**29
 
 # These run for every weight at every call, so they stay out of Python.
 _address, _version, _mode = Tensor.data_ptr, attrgetter("_version"), attrgetter("training")
+_resizable = torch.UntypedStorage.resizable
 _uses_onednn, _autocasts = torch._C._get_mkldnn_enabled, torch.is_autocast_enabled
 
 
@@ -70,8 +71,8 @@ def _weight_tables(nodes: Iterable[Node]) -> list[Iterable[Any]]:
 class Taped:
     """Runs a graph, records it when its inputs' layout comes again, and replays it from then on.
 
-    It notices every change of a weight, other than a write to the tensor's `.data` or `.numpy()`.
-    If an input or a weight is not finite, the layers run untuned.
+    It notices every change of a weight, but a write to `.data` or `.numpy()` only in a
+    WatchedWeight. If an input or a weight is not finite, the layers run untuned.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -88,6 +89,7 @@ class Taped:
         self._stamps: list[int | None] = []
         self._openings = -1
         self._storages: list[Tensor] = []
+        self._unexposed: list[torch.UntypedStorage] = []  # those that NumPy has never had
         self._lock = threading.Lock()
 
     def __call__(self, *bottoms: Tensor) -> list[Tensor]:
@@ -98,7 +100,11 @@ class Taped:
             return self._untuned.run_in_order(bottoms)
         layouts = [(type(x), x.dtype, x.shape, x.stride()) for x in bottoms]
         key = (_uses_onednn(), _autocasts("cpu"), *layouts)
-        if state != self._state or self._openings != WeightMemory.openings:
+        if (
+            state != self._state
+            or self._openings != WeightMemory.openings
+            or not all(map(_resizable, self._unexposed))
+        ):
             self._follow(weights, state)
         if self._upstream and not all(map(is_finite, (*bottoms, *self._suspects))):
             return self._untuned.run_in_order(bottoms)
@@ -123,6 +129,8 @@ class Taped:
                 self._storages = [x.detach() for x in weights]
                 upstream = zip(chain.from_iterable(self._upstream), stamps, strict=False)
                 self._suspects = [x for x, stamp in upstream if stamp is None or not is_finite(x)]
+            watched = (x.untyped_storage() for x in weights if isinstance(x, WatchedWeight))
+            self._unexposed = list(filter(_resizable, watched))
             self._state, self._stamps, self._openings = state, stamps, openings
 
     def _record(
