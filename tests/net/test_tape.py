@@ -216,7 +216,7 @@ def test_edits_by_a_users_layer_to_a_shared_weight_are_seen(monkeypatch):
 
 
 def test_weights_are_packed_again_once_the_last_view_is_gone():
-    net, sizes = make(), []
+    net, sizes = make(input_layer({"x": SHAPE}) + conv("x", "a", 16, "kernel_size: 3 pad: 1")), []
     runner, views = BlobRunner(net, owns_weights=True), [net.a.blob(0).data_view()]
     for _ in range(2):
         runner.forward(), runner.forward()
