@@ -47,7 +47,8 @@ NAMES = [*nets.CASES, *second_group.PROJECTS, *detectors.PROJECTS]
 @click.option("--table", "tables", type=click.Choice(TITLES), multiple=True, help="Default: all.")
 @click.option("--net", "names", type=click.Choice(NAMES), multiple=True, default=NAMES)
 @click.option("--seconds", default=3.0, help="Time to spend on each figure.")
-def main(reference, opencv4, zoo, device, tables, names, seconds):
+@click.option("--rounds", default=1, help="Turns for each contestant on a net. Its best counts.")
+def main(reference, opencv4, zoo, device, tables, names, seconds, rounds):
     """Time each contestant in turn, each in a new process. Run nothing else meanwhile."""
     on_gpu = device == "cuda"
     bench = Bench(Path.cwd(), reference, device, seconds, opencv4)
@@ -60,7 +61,7 @@ def main(reference, opencv4, zoo, device, tables, names, seconds):
             for name, x in projects.items()
             if name in names and (x.batch or not training) and (zoo or not x.needs_zoo)
         }
-        return chosen and partial(models.table, training, chosen, zoo, bench)
+        return chosen and partial(models.table, training, chosen, zoo, bench, rounds)
 
     larger = Project(partial(nets.write_project, case=nets.CASES["ResNet-50"], batch=16), "16")
     printers = {

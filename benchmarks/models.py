@@ -20,7 +20,7 @@ def _cell(figure):
     return f"{figure.ms:{'.3g' if figure.ms < 1000 else '.0f'}} ({figure.peak_mb:.0f})"
 
 
-def table(training, projects, zoo, bench):
+def table(training, projects, zoo, bench, rounds):
     """A row for each project. Each runs on a copy of `bench` that has a folder of its own."""
     time = contestants.time_training if training else contestants.time_inference
     # A contestant that can run none of them gets no column.
@@ -29,8 +29,12 @@ def table(training, projects, zoo, bench):
     for name, project in projects.items():
         with tempfile.TemporaryDirectory() as scratch:
             project.write(Path(scratch), zoo)
-            figures = time(replace(bench, folder=Path(scratch)), project.unable)
-        figures = {column: x for column, x in figures.items() if column not in absent}
+            own = replace(bench, folder=Path(scratch))
+            runs = [time(own, project.unable) for _ in range(rounds)]
+        # A busy host only ever adds time.
+        figures = {
+            k: x and min(run[k] for run in runs) for k, x in runs[0].items() if k not in absent
+        }
         if not results:
             _row("Net", *figures)
             _row("---", *["---:"] * len(figures))

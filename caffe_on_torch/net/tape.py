@@ -79,6 +79,7 @@ class _Recorder(TorchFunctionMode):
         self._constants = WeakIdKeyDictionary({tensor: None for tensor, _ in self._fixed})
         # For each of the others: its name, and that of the first tensor at the same address.
         self._variables = WeakIdKeyDictionary()
+        self._layouts: dict[str, str] = {}
         self._inputs = [f"x{index}" for index in range(len(inputs))]
         names = [*self._inputs, *map(self._global, live)]
         for tensor, name in zip((*inputs, *live), names, strict=True):
@@ -119,16 +120,17 @@ class _Recorder(TorchFunctionMode):
         elif result in self._variables:
             self._lines.append(_Line((), call, reads))
         elif source is not None and _is_view_from_the_start(result, source):
-            # However many views led here, it takes one call.
+            # However many views led here, it takes one call at most.
             root = self._variables[source][1]
-            layout = f"{tuple(result.shape)}, {result.stride()}"
-            self._lines.append(
-                _Line((name,), f"{name} = {root}.as_strided({layout})", {root}, True)
-            )
+            is_new = _layout(result) != self._layouts.get(root)
+            code = f"{name} = {root}" + f".as_strided({_layout(result)})" * is_new
+            self._lines.append(_Line((name,), code, {root}, True))
             self._variables[result] = name, root
         else:
             self._lines.append(_Line((name,), f"{name} = {call}", reads))
             self._variables[result] = name, name
+            if result.layout == torch.strided:
+                self._layouts[name] = _layout(result)
 
     def _knows(self, tensor: Tensor) -> bool:
         return tensor in self._variables or tensor in self._constants
@@ -171,6 +173,10 @@ class _Recorder(TorchFunctionMode):
         derived = (x for x, _ in self._fixed if not given & {id(x), id(x._base)})
         tape = Tape(self._globals.pop("replay"), sum(x.numel() * x.element_size() for x in derived))
         return [y if y in self._variables else y.clone() for y in outputs], tape
+
+
+def _layout(tensor: Tensor) -> str:
+    return f"{tuple(tensor.shape)}, {tensor.stride()}"
 
 
 def _is_view_from_the_start(result: Tensor, source: Tensor) -> bool:

@@ -110,14 +110,17 @@ class _Packed:
         else:
             rows = windows.reshape(-1, matrix.shape[1]).contiguous()
         if rows.numel() * max(len(matrix), 16) < _LEAST_FOR_ONEDNN:
-            y, is_finished = F.linear(rows, matrix.T.contiguous().T, bias), False
+            # BLAS vectorises along whichever axis of the weights is stored last.
+            stored = matrix.contiguous() if len(matrix) <= 8 else matrix.T.contiguous().T
+            y, is_finished = F.linear(rows, stored, bias), False
         else:
             packed = torch.ops.mkldnn._reorder_linear_weight.default(matrix.contiguous(), len(rows))
             is_finished = residual is None
             post_op = self._post_op() if is_finished else ("none", [])
             y = torch.ops.mkldnn._linear_pointwise.default(rows, packed, bias, *post_op, "")
-        y = y.view(*windows.shape[:3], -1).permute(0, 3, 1, 2)
-        return y if is_finished else self._finish(y, residual)
+        if not is_finished:  # as matrices, so that a chain of products needs no views between
+            y = self._finish(y, None if residual is None else residual.movedim(1, 3).view(y.shape))
+        return y.view(*windows.shape[:3], -1).permute(0, 3, 1, 2)
 
 
 def _is_plain_sum(layer: Layer | None) -> bool:
