@@ -91,7 +91,6 @@ def _print(title, small, large):
 
 
 def table(bench):
-    """Times are the process's CPU time."""
     print("| N | Work | N | 10 N | Ratio |\n|---|---|---:|---:|---:|")
     for shape in deep, wide:
         for side in "library", "pycaffe":

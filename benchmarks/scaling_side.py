@@ -22,9 +22,9 @@ class Figures(dict):
         key = f"{work}, ms"
         for _ in range(times):
             gc.collect()
-            start = time.process_time()
+            start = time.perf_counter()
             result = run(*arguments, **options)
-            self[key] = min(1000 * (time.process_time() - start), self.get(key, float("inf")))
+            self[key] = min(1000 * (time.perf_counter() - start), self.get(key, float("inf")))
         return result
 
     def time_passes(self, work, run, *arguments):
@@ -84,12 +84,12 @@ def steps(side, count):
         "pycaffe": (caffe.get_solver, "pycaffe step"),
     }[side]
     solver, results = make("solver.prototxt"), []
-    start = time.process_time()
+    start = time.perf_counter()
     for total in int(count), 10 * int(count):
         while solver.iter < total:
             solver.step(1)
         pages = int(Path("/proc/self/statm").read_text().split()[1])
-        ms, mb = 1000 * (time.process_time() - start), pages * mmap.PAGESIZE / 2**20
+        ms, mb = 1000 * (time.perf_counter() - start), pages * mmap.PAGESIZE / 2**20
         results.append({f"{name}, ms": ms, f"{name}, resident MB": mb})
     return results
 
