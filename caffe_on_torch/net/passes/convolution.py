@@ -92,7 +92,8 @@ class _WithSummedBias(torch.autograd.Function):
         dx, dw, _ = torch.ops.aten.convolution_backward(
             diffs[0], *ctx.saved_tensors, None, *geometry, False, (0, 0), group, wanted
         )
-        return dx, dw, diffs[0].sum((0, 2, 3)), None
+        # In two steps, or with few channels it runs on one thread.
+        return dx, dw, diffs[0].sum((2, 3)).sum(0), None
 
 
 @dataclass(frozen=True)
