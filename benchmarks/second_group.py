@@ -1,4 +1,4 @@
-"""Nets of other kinds than the eight, on which nothing is tuned."""
+"""Nets of other kinds than the eight, to show how far the gain carries."""
 
 from functools import partial
 
