@@ -12,6 +12,8 @@ from tests.reference import packing
 
 TESTS = Path(__file__).parent
 RECORDINGS = TESTS / "recordings"
+# Some recordings hold files' bytes, and each processor's BLAS kernels round in their own way.
+_KERNELS = {"OPENBLAS_CORETYPE": "Haswell", "OPENBLAS_L2_SIZE": "512"}
 
 
 class CaffeFailed(Exception):
@@ -28,7 +30,7 @@ class LiveCaffe:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"},
+            env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"} | _KERNELS,
         )
 
     def __call__(self, job, **arguments):
