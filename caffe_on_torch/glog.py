@@ -1,13 +1,17 @@
 """The log in glog's format, which tools that read Caffe's logs expect."""
 
+import atexit
+import functools
 import getpass
 import logging
 import os
 import socket
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import TextIO
 
 from caffe_on_torch.errors import CaffeError
 
@@ -25,10 +29,30 @@ class GlogFormatter(logging.Formatter):
 
 class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, as the progress bar replaces it. Ctrl-C on `cot train | tee`
-        # closes the pipe, and the last snapshot must still be written.
-        with suppress(OSError):
+        # Looked up each time, as the progress bar replaces it.
+        with ignoring_write_errors():
             print(self.format(record), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def ignoring_write_errors() -> Iterator[None]:
+    """Around a write to stderr. A run outlives its terminal, and the pipe of `cot train | tee`."""
+    try:
+        yield
+    except OSError:
+        forgive(sys.__stderr__)
+
+
+@functools.cache
+def forgive(stream: TextIO) -> None:
+    """At exit, drop what this stream cannot write. Python would make the exit status 120."""
+
+    @atexit.register
+    def _() -> None:
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def start(log_dir: str | None, minloglevel: int) -> None:

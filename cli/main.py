@@ -102,6 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
     except Exception as error:
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:  # such as under stdout
+            glog.forgive(sys.__stdout__)
             sys.exit(f"Error: {error.strerror}.")
         if not limits.is_out_of_memory(error):
             raise

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from caffe_on_torch.glog import ignoring_write_errors
+
 _SECONDS_BETWEEN_DRAWS = 0.2
 
 
@@ -46,7 +48,12 @@ def progress_bar(
             value, speed = loss(), bar.tasks[0].speed
             status = [f"loss {value:.4g}"] if value is not None else []
             status += [f"{speed:.1f} {unit}/s"] if speed else []
-            bar.update(task, completed=done, status="  ".join(status), refresh=True)
+            with ignoring_write_errors():
+                bar.update(task, completed=done, status="  ".join(status), refresh=True)
 
-    with bar:
+    bar.start()
+    try:
         yield advance
+    finally:
+        with ignoring_write_errors():
+            bar.stop()

@@ -14,6 +14,7 @@ from tests.real_caffe import RECORDINGS, TESTS, LiveCaffe, Recording, fingerprin
 pytest.register_assert_rewrite("tests.project")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+os.environ.pop("PYTHONUNBUFFERED", None)  # so that commands buffer as they do for users
 
 
 def pytest_addoption(parser):

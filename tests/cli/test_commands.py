@@ -131,6 +131,19 @@ def test_signals_snapshot_and_stop_even_when_the_pipe_has_closed(stop):
     assert [len(read_weights(path)) for path in Path().glob("*.caffemodel")] == [7, 7]
 
 
+def test_a_run_outlives_its_terminal():
+    write_project(max_iter=1000, display=100)
+    ours, theirs = pty.openpty()
+    with subprocess.Popen([*COT, *TRAIN], stderr=theirs, env=os.environ | {"TERM": "xterm"}) as run:
+        os.close(theirs)
+        screen = b""
+        while b"Iteration 0, lr" not in screen:
+            screen += os.read(ours, 65536)
+        os.close(ours)
+        assert run.wait(60) == 0
+    assert [len(read_weights(path)) for path in Path().glob("*_1000.caffemodel")] == [7]
+
+
 def test_a_terminal_also_gets_a_progress_bar():
     write_project(max_iter=600, display=300)
     ours, theirs = pty.openpty()

@@ -218,7 +218,7 @@ def test_a_full_disk_under_stdout_gets_a_message(flag):
         done = subprocess.run(
             [*COT, "inspect", "weights", flag], stdout=full, stderr=subprocess.PIPE
         )
-    assert done.returncode and b"No space left" in done.stderr and b"Traceback" not in done.stderr
+    assert (done.returncode, done.stderr) == (1, b"Error: No space left on device.\n")
 
 
 def test_a_damaged_npy_header_is_named(run):
