@@ -67,7 +67,7 @@ def export_model(
 
             options = (level, _listed(stages), names or None, shapes, strict)
             net, changes = load_deployed(model, weights, *options, {x.name for x in layers})
-        unfilled = [] if strict or net is None else _unfilled(net, weights)
+        unfilled = [] if strict or net is None else _unfilled(net, weights, layers)
         if net is not None and is_model:
             from caffe_on_torch.export.models import write_model
 
@@ -85,9 +85,9 @@ def _listed(names: Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
-def _unfilled(net: "Net", weights: StrPath | None) -> list[str]:
-    """A note of the layers that have no trained weights, if there are any."""
-    stored = () if weights is None else {x.name for x in weight_files.read_layers(weights)}
+def _unfilled(net: "Net", weights: StrPath | None, read: list[StoredLayer]) -> list[str]:
+    """A note of the layers that have no trained weights. `read` is the file's, if already read."""
+    stored = () if weights is None else {x.name for x in read or weight_files.read_layers(weights)}
     names = [repr(x.spec.name) for x in net.layers if x.blobs and x.spec.name not in stored]
     return [f"Untrained, as no weights were given for them: {', '.join(names)}."] if names else []
 

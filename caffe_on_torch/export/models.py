@@ -17,6 +17,7 @@ from caffe_on_torch.layers.recurrent import Recurrent
 from caffe_on_torch.net import Net
 from caffe_on_torch.net.graph import Graph
 from caffe_on_torch.net.passes.splits import drop_splits
+from caffe_on_torch.net.program import several
 
 TOLERANCE = 1e-4
 # Where rounding can change a choice, and with it any later value.
@@ -118,8 +119,7 @@ def _by_layer(
     _forget(net)
     worst = 0.0
     for step in traced.steps:
-        tops = step.node.op(*(blobs[f"#{value}"] for value in step.node.bottoms))
-        tops = [tops] if isinstance(tops, Tensor) else tops
+        tops = several(step.node.op(*(blobs[f"#{value}"] for value in step.node.bottoms)))
         for value, top in zip(step.node.tops, tops, strict=True):
             worst = max(worst, relative_error(blobs[f"#{value}"], top))
         if worst > TOLERANCE:

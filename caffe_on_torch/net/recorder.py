@@ -17,7 +17,7 @@ from caffe_on_torch.net.by_blob import BlobRunner
 from caffe_on_torch.net.module import AT_REST, Evaluation, total_loss
 from caffe_on_torch.net.net import Net
 from caffe_on_torch.net.passes import tune, tune_at_rest
-from caffe_on_torch.net.program import Program
+from caffe_on_torch.net.program import Program, several
 from caffe_on_torch.net.segments import keeping
 
 
@@ -153,7 +153,7 @@ class Recorder:
         self, op: Callable[..., Any], values: tuple[int, ...], *bottoms: Tensor
     ) -> list[Tensor]:
         tops = op(*bottoms)
-        return list(map(self._watch, values, [tops] if isinstance(tops, Tensor) else tops))
+        return list(map(self._watch, values, several(tops)))
 
     def _watch(self, value: int, tensor: Tensor) -> Tensor:
         """Have autograd record the tensor's gradient."""

@@ -16,7 +16,7 @@ from h5py import h5d, h5f, h5g, h5l, h5o, h5p, h5s, h5t
 
 from caffe_on_torch.errors import WeightsError
 from caffe_on_torch.files import StrPath, replacing
-from caffe_on_torch.proto.hdf5_checks import check_filters, open_checked, reading_hdf5
+from caffe_on_torch.proto.hdf5_checks import check_filters, links_in, open_checked, reading_hdf5
 from caffe_on_torch.proto.span import Span
 from caffe_on_torch.proto.stored import SavedLayer, SolverState, StoredBlob, StoredLayer
 
@@ -106,14 +106,12 @@ def write_solver_state(path: StrPath, state: SolverState) -> None:
 
 def _members(group: Any) -> dict[str, Any]:
     """What a group holds, in the order of the names. All of it is in this file."""
-    names: list[bytes] = []
-    group.id.links.iterate(names.append)
     access = h5p.create(h5p.LINK_ACCESS)
     access.set_nlinks(1)  # so that a soft link cannot pass through an external one
     members = {}
-    for name in sorted(names):
+    for name, link in links_in(group):
         key = name.decode(errors="replace")
-        if b"/" in name or group.id.links.get_info(name).type not in (h5l.TYPE_HARD, h5l.TYPE_SOFT):
+        if link not in (h5l.TYPE_HARD, h5l.TYPE_SOFT):
             raise ValueError(f"{key!r} is a link to another file or group. Copy its values in")
         item = h5o.open(group.id, name, lapl=access)
         if isinstance(item, h5d.DatasetID):

@@ -53,14 +53,20 @@ def open_checked(path: StrPath, opened: io.BufferedReader | None = None) -> Iter
         yield file
 
 
+def links_in(group: Any) -> Iterator[tuple[bytes, int | None]]:
+    """Each name, in order, with its type of link. A name with a slash would be a path: None."""
+    names: list[bytes] = []
+    group.id.links.iterate(names.append)
+    for name in sorted(names):
+        yield name, None if b"/" in name else group.id.links.get_info(name).type
+
+
 def datasets_in(file: Any) -> list[tuple[str, Any]]:
     """By path, through hard links. h5py's `visititems` would follow a loop of index nodes."""
     groups, seen, found = [("", file["/"])], {file["/"]}, []
     for prefix, group in groups:
-        names: list[bytes] = []
-        group.id.links.iterate(names.append)
-        for name in names:
-            if b"/" not in name and group.id.links.get_info(name).type == h5l.TYPE_HARD:
+        for name, link in links_in(group):
+            if link == h5l.TYPE_HARD:
                 path, item = prefix + name.decode(errors="replace"), group[name]
                 if isinstance(item, h5py.Dataset):
                     found.append((path, item))

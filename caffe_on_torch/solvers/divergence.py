@@ -11,6 +11,7 @@ from caffe_on_torch.errors import DivergenceError
 from caffe_on_torch.layers import Layer
 from caffe_on_torch.layers.indices import IndexWatch
 from caffe_on_torch.net import Net
+from caffe_on_torch.net.program import several
 
 _ADVICE = "Lower base_lr, set clip_gradients, or check the data. Earlier snapshots are untouched."
 _MOST_UNCHECKED = 1000
@@ -57,7 +58,7 @@ class LossWatch:
         culprits: list[Layer] = []
 
         def watch(layer: Any, _: Any, tops: Tensor | Sequence[Tensor] | None) -> None:
-            if not all(map(_is_finite, [tops] if isinstance(tops, Tensor) else tops or ())):
+            if not all(map(_is_finite, several(tops))):
                 culprits.append(layer)
 
         hooks = [layer.register_forward_hook(watch) for layer in self.net.layers]

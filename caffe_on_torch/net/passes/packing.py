@@ -18,11 +18,7 @@ from caffe_on_torch.layers.convolution import Convolution
 from caffe_on_torch.layers.forks.mobile import ReLU6
 from caffe_on_torch.net.graph import Graph, Node
 from caffe_on_torch.net.passes import winograd
-from caffe_on_torch.net.passes.convolution import (
-    filters_images,
-    patches,
-    suits_onednn,
-)
+from caffe_on_torch.net.passes.convolution import filters_images, patches, suits_onednn
 from caffe_on_torch.net.passes.normalisation import Normalised
 from caffe_on_torch.proto import schema
 from caffe_on_torch.proto.stored import Shape
