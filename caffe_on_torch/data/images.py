@@ -11,10 +11,22 @@ from caffe_on_torch.files import reading
 
 # Height, width, channels; uint8.
 Picture: TypeAlias = NDArray[Any]
+_PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def opencv() -> Any:
     return require("cv2", "images")
+
+
+def _is_cut_png(content: bytes) -> bool:
+    """OpenCV fills memory for all that a chunk claims, up to 2 GiB, before it finds that out."""
+    if not content.startswith(_PNG):
+        return False
+    at, kind = len(_PNG), b""
+    while at < len(content) and kind != b"IEND":
+        length, kind = int.from_bytes(content[at : at + 4]), content[at + 4 : at + 8]
+        at += 12 + length
+    return at > len(content)
 
 
 def decode_picture(content: bytes, color: bool | None) -> Picture:
@@ -22,7 +34,9 @@ def decode_picture(content: bytes, color: bool | None) -> Picture:
     cv2 = opencv()
     mode = {True: cv2.IMREAD_COLOR, False: cv2.IMREAD_GRAYSCALE, None: cv2.IMREAD_UNCHANGED}[color]
     try:
-        picture = cv2.imdecode(np.frombuffer(content, np.uint8), mode)
+        picture = (
+            None if _is_cut_png(content) else cv2.imdecode(np.frombuffer(content, np.uint8), mode)
+        )
     except cv2.error:
         picture = None
     if picture is None:

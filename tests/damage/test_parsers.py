@@ -3,6 +3,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import click
+import cv2
 import pytest
 from caffe_on_torch.cli import flags
 from caffe_on_torch.cli.main import cot
@@ -10,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caffe_on_torch import CaffeError, NetBuilder
+from caffe_on_torch.data.images import decode_picture
 from tests.damage.parsers import INPUT, PARSERS, damaged
-from tests.helpers import refused
+from tests.helpers import images, refused
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -46,3 +48,14 @@ def test_an_hdf5_file_with_a_damaged_index_is_named():
         Path(INPUT).write_bytes(samples[0].replace(b"SNOD", b"\0\0\0\0"))
         with refused(f"{INPUT}: cannot be read as"):
             parse()
+
+
+@pytest.mark.parametrize("chunk", [b"IHDR", b"IDAT", b"IEND"])
+def test_a_png_chunk_longer_than_its_file_is_refused_before_decoding(chunk, monkeypatch):
+    (image,) = images(1, (4, 2, 3))
+    png = cv2.imencode(".png", image)[1].tobytes()
+    assert (decode_picture(png + b"bytes after the end", None) == image).all()
+    monkeypatch.setattr(cv2, "imdecode", None)
+    at = png.index(chunk)
+    with refused("cannot decode"):
+        decode_picture(png[: at - 4] + (2**30).to_bytes(4) + png[at:], None)
